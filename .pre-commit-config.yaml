@@ -1,0 +1,7 @@
+# The tools come from the `dev` extra, so these hooks and CI use the same versions.
+repos:
+  - repo: local
+    hooks:
+      - { id: ruff-check, name: ruff check, entry: ruff check --fix, language: system, types: [python] }
+      - { id: ruff-format, name: ruff format, entry: ruff format, language: system, types: [python] }
+      - { id: mypy, name: mypy, entry: mypy, language: system, types: [python], pass_filenames: false }

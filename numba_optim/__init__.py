@@ -1,0 +1,26 @@
+"""AdamW, Adam and RAdam for NumPy arrays, as fused Numba kernels for CPUs and GPUs."""
+
+from ._algorithms import Adam, AdamW, RAdam, TransformersAdamW
+from ._errors import CheckpointError, TargetUnavailableError
+from ._gradients import SparseRows
+from ._loss_scaler import LossScaler
+from ._optimizer import Optimizer
+from ._result import StepResult
+from ._targets import available_targets
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Adam",
+    "AdamW",
+    "CheckpointError",
+    "LossScaler",
+    "Optimizer",
+    "RAdam",
+    "SparseRows",
+    "StepResult",
+    "TargetUnavailableError",
+    "TransformersAdamW",
+    "__version__",
+    "available_targets",
+]

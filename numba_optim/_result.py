@@ -1,0 +1,52 @@
+"""What a step reports."""
+
+from collections.abc import Callable
+
+Outcome = tuple[bool, float | None]
+
+
+class StepResult:
+    """The outcome of `Optimizer.step`. On a GPU, reading it may wait for the device."""
+
+    __slots__ = ("_outcome",)
+
+    def __init__(self, skipped: bool = False, grad_norm: float | None = None) -> None:
+        self._outcome: Outcome | Callable[[], Outcome] = (skipped, grad_norm)
+
+    @property
+    def skipped(self) -> bool:
+        """Whether the step was skipped, and so changed nothing."""
+        return self._resolve()[0]
+
+    @property
+    def grad_norm(self) -> float | None:
+        """The norm of all gradients, unscaled, before clipping. None without clipping by norm."""
+        return self._resolve()[1]
+
+    def _resolve(self) -> Outcome:
+        if callable(self._outcome):
+            self._outcome = self._outcome()
+        return self._outcome
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, StepResult) and self._resolve() == other._resolve()
+
+    def __hash__(self) -> int:
+        return hash(self._resolve())
+
+    def __reduce__(self) -> tuple[type["StepResult"], Outcome]:
+        return StepResult, self._resolve()
+
+    def __repr__(self) -> str:
+        return f"StepResult(skipped={self.skipped}, grad_norm={self.grad_norm})"
+
+
+def deferred(fetch: Callable[[], Outcome]) -> StepResult:
+    """A result that calls `fetch` when it is first read."""
+    result = StepResult()
+    result._outcome = fetch
+    return result
+
+
+TAKEN = StepResult(skipped=False)
+SKIPPED = StepResult(skipped=True)

@@ -1,0 +1,88 @@
+"""The targets, and the choice among them."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from .._arrays import View
+from .._errors import TargetUnavailableError
+from . import cuda, hip
+from .binding import Binding
+from .cpu import Cpu
+from .gpu import Gpu, device_for, device_holding
+from .protocol import Target
+
+SETTING = "NUMBA_OPTIM_TARGET"
+GPUS: dict[str, Any] = {"hip": hip, "cuda": cuda}
+NAMES = ("cpu", *GPUS)
+
+
+def obstacle(name: str) -> str | None:
+    """Why a target cannot run, or None if it can."""
+    try:
+        if name != "cpu":
+            GPUS[name].bind()
+    except TargetUnavailableError as error:
+        return str(error)
+    return None
+
+
+def available_targets() -> list[str]:
+    """The targets that can run on this machine.
+
+    >>> "cpu" in available_targets()
+    True
+    """
+    # Importing a GPU package takes seconds, so first look for a sign of its driver.
+    return [n for n in NAMES if n == "cpu" or (GPUS[n].plausible() and not obstacle(n))]
+
+
+def preferences(requested: Any) -> tuple[str, ...]:
+    """The names in a `target=` option, in order, after the environment has had its say."""
+    source = "target"
+    if isinstance(requested, str) and requested == "auto" and os.environ.get(SETTING):
+        requested, source = [name.strip() for name in os.environ[SETTING].split(",")], SETTING
+    names = (requested,) if isinstance(requested, str) else requested
+    if (
+        not isinstance(names, Sequence)
+        or not names
+        or any(n not in (*NAMES, "auto") for n in names)
+    ):
+        raise ValueError(
+            f"{source} is {requested!r}; it must be 'auto', one of {NAMES}, or several in order "
+            "of preference"
+        )
+    return tuple(names)
+
+
+def choose(requested: Any, arrays: Mapping[str, View]) -> tuple[str, int]:
+    """The first requested target that can update the labelled arrays: its name and device."""
+    on_device = {label: view for label, view in arrays.items() if view.on_device}
+    names: list[str] = []
+    for name in preferences(requested):
+        names += [name] if name != "auto" else list(GPUS) if on_device else ["cpu"]
+    obstacles, strangers = [], None
+    for name in names:
+        if name == "cpu":
+            if not on_device:
+                return name, 0
+        elif "cpu" in names and not on_device and not GPUS[name].plausible():
+            continue  # a machine with no GPU should not pay for importing a GPU package
+        elif problem := obstacle(name):
+            obstacles.append(problem)
+        else:
+            binding: Binding = GPUS[name].bind()
+            filled = [view for view in on_device.values() if view.size]
+            if not filled or device_holding(binding, filled[0]) is not None:
+                return name, device_for(binding, on_device)
+            strangers = f"is not in the memory of a {name!r} device"
+    if obstacles and not strangers:
+        raise TargetUnavailableError("\n".join(obstacles))
+    raise ValueError(
+        f"{next(iter(on_device))} {strangers or 'is on a GPU, which the CPU cannot reach'}; "
+        "use the target of the device that holds it, or copy it to the host"
+    )
+
+
+def create(name: str, device: int) -> Target:
+    return Cpu() if name == "cpu" else Gpu(GPUS[name].bind(), device)

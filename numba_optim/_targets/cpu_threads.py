@@ -1,0 +1,142 @@
+"""Deciding whether a step should use threads, by timing both ways in the user's own loop.
+
+No size threshold can decide it. Threads lose when a core is taken, and when they spin against
+the BLAS threads of the user's next matmul, where the cost lands outside the step.
+"""
+
+import os
+import sys
+import threading
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any
+
+import numba
+
+from .cpu_kernels import runner
+
+SETTING = "NUMBA_OPTIM_THREADING"
+MODES = ("auto", "serial", "parallel")
+ELEMENTS_PER_THREAD = 2**14  # a few microseconds of work: less cannot repay waking a thread
+STARTS_THREADED = 2**22  # milliseconds of work: here threads rarely lose
+SAMPLES = 5  # timed steps on each side of a comparison, after one that is discarded
+PATIENCE = 50  # steps run the better way for this many times what the worse way cost
+SHORTEST_WAIT, LONGEST_WAIT = 40, 5000  # steps between trials
+
+_launching = threading.Lock()  # Numba's workqueue layer aborts on two launches at once
+
+
+def _inherited_a_pool() -> bool:
+    """Whether this module is first imported in a worker whose parent had started threads."""
+    pool = sys.modules.get("numba.np.ufunc.parallel")
+    multiprocessing = sys.modules.get("multiprocessing")
+    started = getattr(pool, "_is_initialized", False)
+    return bool(started and multiprocessing and multiprocessing.parent_process())
+
+
+# GNU OpenMP kills or hangs a forked child that uses it after its parent did.
+_forked = _inherited_a_pool()
+
+
+def _note_fork() -> None:
+    global _forked  # noqa: PLW0603
+    _forked = True
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)
+
+
+def threading_mode() -> str:
+    mode = os.environ.get(SETTING) or "auto"
+    if mode not in MODES:
+        raise ValueError(f"{SETTING} is {mode!r}; it must be one of {', '.join(MODES)}")
+    return mode
+
+
+class Chooser:
+    """Keeps to the faster way, and now and then gives the other a short trial."""
+
+    def __init__(self, threaded: bool) -> None:
+        self.threaded = threaded  # for the next step
+        self._on_trial = False
+        self._left = SHORTEST_WAIT if threaded else SAMPLES + 1
+        self._taken = 0  # steps since the last switch
+        self._samples: dict[bool, list[tuple[float, float]]] = {False: [], True: []}
+        self._serial_time = 0.0  # unknown at first
+        self._credit = 0.0  # what threads have saved lately
+
+    def record(self, step: float, gap: float) -> None:
+        """Note how long a step took, and how long the user's code then ran until the next."""
+        self._taken += 1
+        self._left -= 1
+        if self._taken > 1:  # the first step after a switch pays for waking threads or caches
+            samples = self._samples[self.threaded]
+            samples.append((step, gap))
+            del samples[:-SAMPLES]
+            if self.threaded and self._serial_time:
+                # Medians miss the rare long stall behind a busy core, so keep an account too.
+                self._credit = min(
+                    self._credit + self._serial_time - step, PATIENCE * self._serial_time
+                )
+                if self._credit < -SAMPLES * self._serial_time:
+                    self._settle(threaded=False, loss=-self._credit)
+                    return
+        if self._left > 0:
+            return
+        if self._on_trial:
+            advantage = self._advantage_of_threads()
+            self._settle(advantage > 0, abs(advantage) * (SAMPLES + 1))
+        else:
+            self._switch(not self.threaded)
+            self._on_trial, self._left = True, SAMPLES + 1
+
+    def _advantage_of_threads(self) -> float:
+        (serial, serial_gaps), (threaded, threaded_gaps) = (
+            [sorted(times) for times in zip(*self._samples[way], strict=True)]
+            for way in (False, True)
+        )
+        middle = SAMPLES // 2
+        self._serial_time = serial[middle]
+        # The user's code has noise of its own: blame threads only for a clear delay.
+        delay = threaded_gaps[middle] - serial_gaps[middle]
+        noise = serial_gaps[middle + 1] - serial_gaps[middle - 1]
+        return serial[middle] - threaded[middle] - (delay if delay > 2 * noise else 0.0)
+
+    def _settle(self, threaded: bool, loss: float) -> None:
+        if threaded != self.threaded:
+            self._switch(threaded)
+        wait = PATIENCE * loss / max(self._serial_time, 1e-9)
+        self._on_trial, self._left = False, int(min(max(wait, SHORTEST_WAIT), LONGEST_WAIT))
+
+    def _switch(self, threaded: bool) -> None:
+        if not self.threaded:
+            self._serial_time = sorted(step for step, _ in self._samples[False])[SAMPLES // 2]
+        self.threaded, self._taken, self._credit = threaded, 0, max(self._credit, 0.0)
+
+
+class Threads:
+    """Launches steps of about one size, with threads or without."""
+
+    def __init__(self, elements: int, mode: str) -> None:
+        self._most = elements // ELEMENTS_PER_THREAD
+        possible = self._most > 1 and numba.config.NUMBA_NUM_THREADS > 1
+        self.mode = mode if possible else "serial"
+        self._chooser = Chooser(threaded=elements >= STARTS_THREADED)
+        self._last: tuple[float, float] | None = None
+
+    def launch(self, start: Callable[..., int], *arguments: Any) -> int:
+        """Return `start(*arguments, runner, parts)`, which is not 0 if it declined to run."""
+        if self.mode == "serial" or _forked:
+            return start(*arguments, runner(False), 1)
+        began, last, self._last = perf_counter(), self._last, None
+        if last and self.mode == "auto":
+            self._chooser.record(last[1] - last[0], began - last[1])
+        if (self.mode == "parallel" or self._chooser.threaded) and not _launching.locked():
+            with _launching:
+                status = start(*arguments, runner(True), min(self._most, numba.get_num_threads()))
+        else:
+            status = start(*arguments, runner(False), 1)
+        if status == 0:
+            self._last = began, perf_counter()
+        return status

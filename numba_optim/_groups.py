@@ -1,6 +1,5 @@
 """Parameter groups: who is in which, their options, and the user's edits to them."""
 
-import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
@@ -117,12 +116,7 @@ class Groups:
             for group in options
         ]
         features = [
-            Features(
-                l2=hyper.weight_decay > 0 and not hyper.decoupled,
-                clip=hyper.max_norm >= 0 or hyper.max_value < math.inf,
-                conjugate=group["conjugate_grad"],
-                stochastic=group["stochastic_rounding"],
-            )
+            Features.of(hyper, group["conjugate_grad"], group["stochastic_rounding"])
             for group, hyper in zip(options, hypers, strict=True)
         ]
         plan = self.plan

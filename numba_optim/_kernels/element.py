@@ -1,6 +1,7 @@
 """All that happens to an element in a step, from the loads to the stores."""
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,8 +12,8 @@ from .halves import random_bits
 from .jit import specialised
 from .lanes import cast, where
 from .memory import Format, Machine, numberer
-from .rule import clamp, descend, moments
-from .scalars import Scalars
+from .rule import clamp, descend, flush, moments
+from .scalars import Hyper, Scalars
 from .storage import codec, make_read, make_write
 
 
@@ -23,6 +24,13 @@ class Features(NamedTuple):
     clip: bool = False
     conjugate: bool = False
     stochastic: bool = False
+    no_eps: bool = False  # the denominator could be zero
+
+    @classmethod
+    def of(cls, h: Hyper, conjugate: bool = False, stochastic: bool = False) -> "Features":
+        l2 = h.weight_decay > 0 and not h.decoupled
+        clip = h.max_norm >= 0 or h.max_value < math.inf
+        return cls(l2, clip, conjugate, stochastic, no_eps=h.eps < 2.0**-126)
 
 
 class Variant(NamedTuple):
@@ -53,7 +61,7 @@ class Variant(NamedTuple):
 def make_update(variant: Variant, machine: Machine) -> Any:
     """Make `update(at, scalars, key, skipped)`."""
     formats, real, strided = variant.formats, variant.real, variant.strided
-    l2, clip, conjugate, stochastic = variant.features
+    l2, clip, conjugate, stochastic, no_eps = variant.features
     real_gradient, copies = variant.real_gradient, variant.copies
     amsgrad, master, has_low, has_high, has_out, has_half_out = (
         formats[operand] is not None
@@ -98,12 +106,13 @@ def make_update(variant: Variant, machine: Machine) -> Any:
         if l2:
             g = g + s.l2 * old_p
 
-        m, v = moments(g, old_m, old_v, s, smallest_normal)
+        m, v = moments(g, old_m, old_v, s)
         peak = v
         if amsgrad:
             old_peak = read_peak(at)
             peak = where(old_peak > v, old_peak, v)
-        p = descend(old_p, m, peak, s)
+        p = descend(old_p, m, peak, s, no_eps)
+        m, v = flush(g, m, v, smallest_normal)  # only now, so that the square root need not wait
         if has_low:
             p = clamp(p, read_low(at), p)
         if has_high:

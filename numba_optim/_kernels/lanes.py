@@ -127,6 +127,16 @@ def where(typing: Any, condition: Any, if_true: Any, if_false: Any) -> Any:
 
 
 @intrinsic
+def like(typing: Any, lanes: Any, number: Any) -> Any:
+    """A number in every lane, with the type of `lanes`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _as_lanes(context, builder, args[1], number, lanes)
+
+    return lanes(lanes, number), emit
+
+
+@intrinsic
 def sqrt(typing: Any, x: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return call_llvm(builder, f"llvm.sqrt.{llvm_suffix(x.llvm)}", x.llvm, *args)

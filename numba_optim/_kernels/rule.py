@@ -8,26 +8,28 @@ The arguments are `Lanes` of float32 or float64, and `s` holds the step's `Scala
 from typing import Any
 
 from .jit import jitable
-from .lanes import magnitude, sqrt, where
+from .lanes import like, magnitude, sqrt, where
 from .scalars import Scalars
 
 
 @jitable
-def moments(g: Any, m: Any, v: Any, s: Scalars, smallest_normal: float) -> tuple[Any, Any]:
-    m = s.beta1 * m + s.gain1 * g
-    v = s.beta2 * v + s.gain2 * g * g
-    # Under zero gradients a moment would decay to a denormal and stick there, which is slow.
-    idle = g == 0
-    m = where(idle & (magnitude(m) < smallest_normal), 0, m)
-    v = where(idle & (v < smallest_normal), 0, v)
-    return m, v
+def moments(g: Any, m: Any, v: Any, s: Scalars) -> tuple[Any, Any]:
+    return s.beta1 * m + s.gain1 * g, s.beta2 * v + s.gain2 * g * g
 
 
 @jitable
-def descend(p: Any, m: Any, v: Any, s: Scalars) -> Any:
+def descend(p: Any, m: Any, v: Any, s: Scalars, no_eps: bool) -> Any:
     # c = 0 switches v off, and must do so even if v has overflowed.
     denominator = s.c * where(s.c > 0, sqrt(v), 0) + s.e
-    return s.k * p - where(denominator == 0, 0, s.a * m / denominator)
+    move = s.a * m / denominator
+    return s.k * p - (where(denominator == 0, 0, move) if no_eps else move)
+
+
+@jitable
+def flush(g: Any, m: Any, v: Any, smallest_normal: float) -> tuple[Any, Any]:
+    """Under zero gradients a moment would decay to a denormal and stick there, which is slow."""
+    floor = where(g == 0, like(g, smallest_normal), 0)
+    return where(magnitude(m) < floor, 0, m), where(v < floor, 0, v)
 
 
 @jitable

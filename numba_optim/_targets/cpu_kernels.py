@@ -10,7 +10,7 @@ from .._kernels import decide
 from .._kernels.element import Variant, make_measure, make_update
 from .._kernels.halves import step_key
 from .._kernels.jit import intrinsic, jitable
-from .._kernels.lanes import Lanes, lane_sum, zeros
+from .._kernels.lanes import Lanes, call_llvm, lane_sum, zeros
 from .._kernels.memory import Machine
 from .._kernels.scalars import Algorithm
 from .._kernels.table import (
@@ -27,6 +27,8 @@ from .._kernels.table import (
 from .compiling import c_function, has_float16
 
 VECTOR_BITS = 512  # LLVM splits it where registers are narrower, which unrolls the loop
+# Prefetching gains about 15% on arrays that come from main memory, and loses as much in a cache.
+PREFETCH_BYTES, PREFETCH_FROM = 1536, 2**21
 
 
 def machine_for(variant: Variant) -> Machine:
@@ -50,17 +52,38 @@ def call(typing: Any, address: Any, arguments: Any) -> Any:
     return types.int64(types.int64, types.UniTuple(types.int64, len(arguments))), emit
 
 
+def make_prefetch(variant: Variant) -> Any:
+    """Make `prefetch(addresses, index)`, which asks for the cache lines a little further on."""
+    streams = [(k, f.bytes) for k, f in enumerate(variant.formats) if f and not f.uniform]
+
+    @intrinsic
+    def prefetch(typing: Any, addresses: Any, index: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+            word, hint = ir.IntType(64), ir.IntType(32)
+            for operand, size in streams:
+                offset = builder.add(builder.mul(args[1], word(size)), word(PREFETCH_BYTES))
+                address = builder.add(builder.extract_value(args[0], operand), offset)
+                place = builder.inttoptr(address, ir.IntType(8).as_pointer())
+                call_llvm(
+                    builder, "llvm.prefetch.p0", ir.VoidType(), place, hint(0), hint(3), hint(1)
+                )
+
+        return types.void(addresses, types.int64), emit
+
+    return prefetch
+
+
 def update_source(variant: Variant) -> Any:
     machine = machine_for(variant)
     update, scalars_at = make_update(variant, machine), read_scalars[variant.real]
     width, strided, copies = machine.width, variant.strided, variant.copies
-    stochastic = variant.features.stochastic
+    stochastic, prefetch = variant.features.stochastic, make_prefetch(variant)
 
     def update_range(table: int, row_address: int, start: int, stop: int) -> int:
         row, skipped = row_at(row_address), header_at(table).skipped != 0
         if skipped and not copies:
             return 0
-        s = scalars_at(row.scalars)
+        s, large = scalars_at(row.scalars), header_at(table).elements >= PREFETCH_FROM
         key = step_key(row.key, row.step) if stochastic else 0
         while start < stop:
             if strided:
@@ -71,6 +94,8 @@ def update_source(variant: Variant) -> Any:
                 index, end = start, stop
             start += end - index
             while index + width <= end:
+                if not strided and large:
+                    prefetch(addresses, index)
                 update((addresses, strides, index, width), s, key, skipped)
                 index += width
             if index < end:

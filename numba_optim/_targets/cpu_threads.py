@@ -101,7 +101,7 @@ class Chooser:
         # The user's code has noise of its own: blame threads only for a clear delay.
         delay = threaded_gaps[middle] - serial_gaps[middle]
         noise = serial_gaps[middle + 1] - serial_gaps[middle - 1]
-        return serial[middle] - threaded[middle] - (delay if delay > 2 * noise else 0.0)
+        return float(serial[middle] - threaded[middle] - (delay if delay > 2 * noise else 0.0))
 
     def _settle(self, threaded: bool, loss: float) -> None:
         if threaded != self.threaded:

@@ -1,9 +1,11 @@
 """AdamW, Adam and RAdam for NumPy arrays, as fused Numba kernels for CPUs and GPUs."""
 
+from . import functional, schedules
 from ._algorithms import Adam, AdamW, RAdam, TransformersAdamW
 from ._errors import CheckpointError, TargetUnavailableError
 from ._gradients import SparseRows
 from ._loss_scaler import LossScaler
+from ._minimize import minimize
 from ._optimizer import Optimizer
 from ._result import StepResult
 from ._targets import available_targets
@@ -23,4 +25,7 @@ __all__ = [
     "TransformersAdamW",
     "__version__",
     "available_targets",
+    "functional",
+    "minimize",
+    "schedules",
 ]

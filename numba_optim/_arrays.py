@@ -67,7 +67,7 @@ def dtype_named(name: str) -> DType:
     if name == "bfloat16":
         import ml_dtypes
 
-        return np.dtype(ml_dtypes.bfloat16)
+        name = ml_dtypes.bfloat16
     return np.dtype(name)
 
 
@@ -137,7 +137,7 @@ def _torch_stream(array: Any) -> int:
     return 0
 
 
-def writable_view(array: object, what: str) -> View:
+def writable_view(array: object, what: str, written: bool = True) -> View:
     """Describe an array that is to be updated in place, or say why it cannot be."""
     view = view_of(array, what)
     if view is None:
@@ -152,6 +152,6 @@ def writable_view(array: object, what: str) -> View:
             f"{what} has dtype {view.dtype}; convert it to one of "
             f"{', '.join((*FLOATS, *COMPLEX_PARTS))}"
         )
-    if not view.writable:
+    if written and not view.writable:
         raise ValueError(f"{what} is read-only; pass a writable copy")
     return view

@@ -26,7 +26,7 @@ def round_inward(bounds: tuple[Any, Any], dtype: DType, label: str) -> list[Arra
             neighbour = np.nextafter(nearest, np.asarray(inward, dtype))
         inside = np.where(outside(nearest.astype(np.float64), exact), neighbour, nearest)
         rounded.append(inside.astype(compute_dtype(dtype)))
-        empty |= bool((rounded[-1] == inward).any())  # type: ignore[attr-defined]
+        empty |= bool(np.any(rounded[-1] == inward))
     low, high = rounded
     if empty or (low is not None and high is not None and (low > high).any()):
         raise ValueError(f"the bounds of {label} hold no finite {dtype} value; widen them")

@@ -126,7 +126,7 @@ def _pair(value: Any, name: str, form: str) -> tuple[Any, Any]:
 
 
 def _lr(value: Any, name: str) -> LearningRate:
-    return value if callable(value) else non_negative(value, name)  # type: ignore[no-any-return]
+    return value if callable(value) else non_negative(value, name)
 
 
 def _betas(value: Any, name: str) -> tuple[float, float]:

@@ -57,7 +57,7 @@ class Stepper:
         self._first_numbers = (
             [start for _, start in windows] if windows else [0] * len(parameters.names)
         )
-        self._state_territory = Territory({"the optimizer's state": self.state.arena})
+        self.state_territory = Territory({"the optimizer's state": self.state.arena})
         self._warning = OverflowWarning()
         self._nodes = list_nodes(parameters.root) if isinstance(target, Cpu) else None
         self._shortcut: Shortcut | None = None
@@ -113,7 +113,7 @@ class Stepper:
         """Finish the checks, and say what the target is to do."""
         parameters, groups, plan = self.parameters, self.groups, self.groups.plan
         params = parameters.check()
-        readers = refuse_overlap(gradients, params, parameters, self._state_territory)
+        readers = refuse_overlap(gradients, params, parameters, self.state_territory)
         scalars = {"grad_scale": grad_scale, "found_inf": found_inf}
         self.target.refuse_strangers(
             readers | {k: v for k, v in scalars.items() if isinstance(v, View)}
@@ -152,7 +152,7 @@ class Stepper:
         if current is None or current[0] is not key[0] or (lasting and current[1:] != key[1:]):
             parameters = self.parameters
             bases = [view for _, view in parameters.bases.values()]
-            written = (parameters.territory, self._state_territory)
+            written = (parameters.territory, self.state_territory)
             made = Shortcut(program, parameters.root, nodes, parameters.views, bases, written)
             self._shortcut_key, self._shortcut = key, made
 

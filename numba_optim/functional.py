@@ -1,0 +1,82 @@
+"""Single steps on buffers that the caller keeps, from Python or inside `@njit`.
+
+Each updates `param`, `exp_avg` and `exp_avg_sq` in place; `step` counts from 1. Compiled code can
+pass float32 and float64 arrays and the arguments up to `weight_decay`. Python can also pass
+device arrays, 16-bit and complex buffers, the options of the function's class, and:
+
+- `grad_scale`, which divides the gradient, and `found_inf`, which skips the step if true;
+- `out=(param, exp_avg, exp_avg_sq)`, to write there and leave the inputs as they are;
+- `half_out`, a 16-bit array that receives the new parameter in the same pass.
+
+On `found_inf`, `out` and `half_out` receive the old values.
+
+>>> import numpy as np
+>>> p, m, v = np.ones(1), np.zeros(1), np.zeros(1)
+>>> adamw_step(p, np.ones(1), m, v, 1, lr=0.1, weight_decay=0.5)
+>>> p.round(6).tolist(), m.round(6).tolist()
+([0.85], [0.1])
+"""
+
+from typing import Any, Literal
+
+from ._functional_call import take_step as _take_step
+from ._functional_jit import allow_in_njit as _allow_in_njit
+from ._kernels import scalars as _scalars
+
+__all__ = ["adam_step", "adamw_step", "radam_step", "transformers_adamw_step"]
+
+_Placement = Literal["corrected", "raw"]
+_Out = tuple[Any, Any, Any] | None
+
+# fmt: off
+
+def adam_step(
+    param: Any, grad: Any, exp_avg: Any, exp_avg_sq: Any, step: int, lr: float = 1e-3,
+    beta1: float = 0.9, beta2: float = 0.999, eps: float = 1e-8, weight_decay: float = 0.0, *,
+    decoupled_weight_decay: bool = False, eps_placement: _Placement = "corrected",
+    maximize: bool = False, grad_scale: Any = None, found_inf: Any = None, out: _Out = None,
+    half_out: Any = None,
+) -> None:
+    """One step of `Adam`."""
+    _take_step("adam_step", _scalars.adam, **locals())
+
+
+def adamw_step(
+    param: Any, grad: Any, exp_avg: Any, exp_avg_sq: Any, step: int, lr: float = 1e-3,
+    beta1: float = 0.9, beta2: float = 0.999, eps: float = 1e-8, weight_decay: float = 1e-2, *,
+    eps_placement: _Placement = "corrected", maximize: bool = False, grad_scale: Any = None,
+    found_inf: Any = None, out: _Out = None, half_out: Any = None,
+) -> None:
+    """One step of `AdamW`."""
+    _take_step("adamw_step", _scalars.adam, **locals())
+
+
+def radam_step(
+    param: Any, grad: Any, exp_avg: Any, exp_avg_sq: Any, step: int, lr: float = 1e-3,
+    beta1: float = 0.9, beta2: float = 0.999, eps: float = 1e-8, weight_decay: float = 0.0, *,
+    decoupled_weight_decay: bool = True, eps_placement: _Placement = "corrected",
+    maximize: bool = False, grad_scale: Any = None, found_inf: Any = None, out: _Out = None,
+    half_out: Any = None,
+) -> None:
+    """One step of `RAdam`. For torch's, pass `decoupled_weight_decay=False, eps_placement="raw"`."""
+    _take_step("radam_step", _scalars.radam, **locals())
+
+
+def transformers_adamw_step(
+    param: Any, grad: Any, exp_avg: Any, exp_avg_sq: Any, step: int, lr: float = 1e-3,
+    beta1: float = 0.9, beta2: float = 0.999, eps: float = 1e-8, weight_decay: float = 0.0, *,
+    correct_bias: bool = True, step_size: float | None = None, maximize: bool = False,
+    grad_scale: Any = None, found_inf: Any = None, out: _Out = None, half_out: Any = None,
+) -> None:
+    """One step of `TransformersAdamW`. For Hugging Face's default, pass `eps=1e-6`.
+
+    `step_size` replaces lr·√(1−β2^t)/(1−β1^t), while the decay still uses `lr`.
+    """
+    _take_step("transformers_adamw_step", _scalars.transformers_adamw, **locals())
+
+# fmt: on
+
+_allow_in_njit(adam_step, _scalars.adam, decoupled=False, decay=0.0)
+_allow_in_njit(adamw_step, _scalars.adam, decoupled=True, decay=1e-2)
+_allow_in_njit(radam_step, _scalars.radam, decoupled=True, decay=0.0)
+_allow_in_njit(transformers_adamw_step, _scalars.transformers_adamw, decoupled=True, decay=0.0)

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import importlib
 import math
 import sys
 from typing import Any, NamedTuple
@@ -65,9 +66,8 @@ class View(NamedTuple):
 
 def dtype_named(name: str) -> DType:
     if name == "bfloat16":
-        import ml_dtypes
-
-        name = ml_dtypes.bfloat16
+        # This registers the name. It is done late, as it can take longer than importing Numba.
+        importlib.import_module("ml_dtypes")
     return np.dtype(name)
 
 

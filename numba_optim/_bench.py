@@ -111,8 +111,8 @@ def run(arguments: argparse.Namespace) -> Report:
     start = (random.uniform(-1, 1, arguments.dims) * arguments.lr).astype(dtype)
     gradients = [(random.uniform(-1, 1, arguments.dims) * scale).astype(dtype) for _ in range(2)]
     param, placed = place(start), [place(gradient) for gradient in gradients]
-    amp = {"grad_scale": np.float32([scale]), "found_inf": np.float32([arguments.found_inf])}
-    amp = {key: place(value) for key, value in amp.items() if arguments.amp}
+    given = {"grad_scale": scale, "found_inf": arguments.found_inf} if arguments.amp else {}
+    amp = {key: place(np.array([value], np.float32)) for key, value in given.items()}
 
     opt: Optimizer = OPTIMIZERS[arguments.optimizer](param, target=arguments.target, **options)
     state = opt.state["param"]

@@ -19,18 +19,33 @@ UNUSED = (0,) * (table.OPERANDS - 4)
 
 
 @jitable
-def _address(array: Any, index: tuple[int, ...]) -> int:
-    address = int64(array.ctypes.data)
+def _start(array: Any) -> Any:
+    return int64(array.ctypes.data)
+
+
+@jitable
+def _operands(p: int, g: int, m: int, v: int) -> tuple[int, ...]:
+    return (p, g, m, v) + UNUSED  # noqa: RUF005  Numba mishandles the starred form.
+
+
+@jitable
+def _address(array: Any, index: tuple[int, ...]) -> Any:
+    address = _start(array)
     for axis in range(array.ndim):
         address += index[axis] * array.strides[axis]
-    return address  # type: ignore[no-any-return]
+    return address
+
+
+@jitable
+def _dense(array: Any) -> Any:
+    return array.flags.c_contiguous or array.flags.f_contiguous
 
 
 @jitable
 def _collide(first: Any, second: Any) -> bool:
     """Exact for contiguous arrays. For strided ones it finds a shared first element."""
-    a, b = int64(first.ctypes.data), int64(second.ctypes.data)
-    if first.flags.c_contiguous and second.flags.c_contiguous:
+    a, b = _start(first), _start(second)
+    if _dense(first) and _dense(second):
         return bool(a < b + second.size * second.itemsize and b < a + first.size * first.itemsize)
     return bool(a == b and first.size > 0)
 
@@ -94,7 +109,7 @@ def _make_run(arrays: list[Any], algorithm: Algorithm, decoupled: bool) -> Any:
     def run(p: Any, g: Any, m: Any, v: Any, h: Hyper, step: int) -> None:
         if not same_ndim or not p.shape == g.shape == m.shape == v.shape:
             raise ValueError("grad, exp_avg and exp_avg_sq must have the shape of param")
-        own = p.ctypes.data == g.ctypes.data and p.strides == g.strides and p.itemsize == g.itemsize
+        own = _start(p) == _start(g) and p.strides == g.strides and p.itemsize == g.itemsize
         if _collide(p, m) or _collide(p, v) or _collide(m, v):
             raise ValueError("param, exp_avg and exp_avg_sq must not share memory")
         if _collide(g, m) or _collide(g, v) or (_collide(g, p) and not own):
@@ -106,26 +121,14 @@ def _make_run(arrays: list[Any], algorithm: Algorithm, decoupled: bool) -> Any:
         by_columns = p.flags.f_contiguous and g.flags.f_contiguous
         by_columns = by_columns and m.flags.f_contiguous and v.flags.f_contiguous
         if scalar or by_rows or by_columns:
-            at = (
-                int64(p.ctypes.data),
-                int64(g.ctypes.data),
-                int64(m.ctypes.data),
-                int64(v.ctypes.data),
-                *UNUSED,
-            )
+            at = _operands(_start(p), _start(g), _start(m), _start(v))
             whole = p.size - p.size % width
             for start in range(0, whole, width):
                 update((at, at, start, width), s, 0, False)
             update((at, at, whole, p.size - whole), s, 0, False)
         else:
-            for index in np.ndindex(p.shape):
-                at = (
-                    _address(p, index),
-                    _address(g, index),
-                    _address(m, index),
-                    _address(v, index),
-                    *UNUSED,
-                )
+            for i in np.ndindex(p.shape):
+                at = _operands(_address(p, i), _address(g, i), _address(m, i), _address(v, i))
                 update((at, at, int64(0), int64(1)), s, 0, False)
 
     return run

@@ -110,7 +110,11 @@ def _sum_repeats(rows: Array, values: Array, param: View) -> tuple[Array, Array]
     dtype = np.promote_types(compute_dtype(values.dtype), compute_dtype(param.dtype))
     real = np.finfo(dtype).dtype
     row_shape = values.shape[1:]
-    source = np.require(values, dtype, ["C", "A", "W"]).reshape(rows.size, math.prod(row_shape)).view(real)
+    source = (
+        np.require(values, dtype, ["C", "A", "W"])
+        .reshape(rows.size, math.prod(row_shape))
+        .view(real)
+    )
     distinct, sums = np.empty_like(rows), np.empty_like(source)
     signature = f"int64(int64[::1], int64[::1], {real}[:, ::1], int64[::1], {real}[:, ::1])"
     order = np.argsort(rows, kind="stable")

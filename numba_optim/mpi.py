@@ -192,7 +192,7 @@ class Sharded:
         """Bring the user's edits into the shares that are copies, and return the flat wholes."""
         wholes = {index: flat(np.asarray(self._whole.views[index].owner)) for index in indices}
         for index, whole in wholes.items():
-            if self._shares[index].base is None:
+            if not np.may_share_memory(self._shares[index], self._whole.views[index].owner):
                 self._shares[index][...] = whole[self._spans[index]]
         return wholes
 
@@ -329,12 +329,8 @@ def _fingerprint(array: Array) -> int:
     """A checksum of the values, whatever their layout, without a copy of all of them."""
     elements, crc = flat(array), 0
     for start in range(0, array.size, 2**20):
-        crc = zlib.crc32(
-            np.ascontiguousarray(elements[start : start + 2**20], native(array.dtype)).view(
-                np.uint8
-            ),
-            crc,
-        )
+        piece = np.ascontiguousarray(elements[start : start + 2**20], native(array.dtype))
+        crc = zlib.crc32(piece.view(np.uint8).data, crc)
     return crc
 
 

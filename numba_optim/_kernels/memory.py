@@ -67,10 +67,10 @@ class _Access:
     def swap_bytes(self, value: Any) -> Any:
         if not self.stored.swapped:
             return value
-        integers = ir.VectorType(ir.IntType(8 * self.stored.bytes), self.machine.width)
-        name = f"llvm.bswap.{llvm_suffix(integers)}"
-        swapped = call_llvm(self.builder, name, integers, self.builder.bitcast(value, integers))
-        return self.builder.bitcast(swapped, self.vector)
+        size, count = self.stored.bytes, self.stored.bytes * self.machine.width
+        octets = self.builder.bitcast(value, ir.VectorType(ir.IntType(8), count))
+        order = ir.VectorType(I32, count)([k ^ (size - 1) for k in range(count)])
+        return self.builder.bitcast(self.builder.shuffle_vector(octets, octets, order), self.vector)
 
     def masked(self, value: Any = None) -> Any:
         """Load, or store `value`: in one piece where the lanes are adjacent, else one by one."""

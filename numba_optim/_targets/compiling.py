@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import pickle
 import platform
 import types
 from collections.abc import Callable
@@ -54,8 +55,12 @@ def _compile(function: Any, signature: str, settings: object, **options: Any) ->
         dispatcher = numba.njit(cache=True, **options)(private)
         # The name says it all, while Numba's key would pickle the closure, which never matches.
         dispatcher._cache._index_key = lambda *_: "only"
-        dispatcher.compile(signature)
-    except Exception:  # no folder is writable, the disk is full, or a cache file is damaged
+        try:
+            dispatcher.compile(signature)
+        except (EOFError, pickle.UnpicklingError):  # a cache file was cut short: write it anew
+            dispatcher._cache.flush()
+            dispatcher.compile(signature)
+    except Exception:  # no folder is writable, or the disk is full
         dispatcher = numba.njit(**options)(private)
         dispatcher.compile(signature)
     _alive.append(dispatcher)
@@ -68,9 +73,7 @@ _alive: list[Any] = []  # machine code is used by address, so it must never be c
 def c_function(function: Any, arguments: int, settings: object = (), parallel: bool = False) -> int:
     """Compile a function of int64s that returns an int64, and give its address."""
     signature = f"int64({', '.join(['int64'] * arguments)})"
-    compiled = _compile(
-        function, signature, settings, parallel=parallel, no_cpython_wrapper=True, _nrt=parallel
-    )
+    compiled = _compile(function, signature, settings, parallel=parallel, no_cpython_wrapper=True)
     return int(compiled.library.get_pointer_to_function(compiled.fndesc.llvm_cfunc_wrapper_name))
 
 

@@ -21,6 +21,7 @@ ELEMENTS_PER_THREAD = 2**14  # a few microseconds of work: less cannot repay wak
 STARTS_THREADED = 2**22  # milliseconds of work: here threads rarely lose
 SAMPLES = 5  # timed steps on each side of a comparison, after one that is discarded
 PATIENCE = 50  # steps run the better way for this many times what the worse way cost
+STEP, GAP = range(2)  # the two times in a sample
 SHORTEST_WAIT, LONGEST_WAIT = 40, 5000  # steps between trials
 
 _launching = threading.Lock()  # Numba's workqueue layer aborts on two launches at once
@@ -91,27 +92,31 @@ class Chooser:
             self._switch(not self.threaded)
             self._on_trial, self._left = True, SAMPLES + 1
 
+    def _sorted(self, threaded: bool, column: int) -> list[float]:
+        return sorted(sample[column] for sample in self._samples[threaded])
+
+    def _median(self, threaded: bool, column: int) -> float:
+        return self._sorted(threaded, column)[SAMPLES // 2]
+
     def _advantage_of_threads(self) -> float:
-        (serial, serial_gaps), (threaded, threaded_gaps) = (
-            [sorted(times) for times in zip(*self._samples[way], strict=True)]
-            for way in (False, True)
-        )
-        middle = SAMPLES // 2
-        self._serial_time = serial[middle]
-        # The user's code has noise of its own: blame threads only for a clear delay.
-        delay = threaded_gaps[middle] - serial_gaps[middle]
-        noise = serial_gaps[middle + 1] - serial_gaps[middle - 1]
-        return float(serial[middle] - threaded[middle] - (delay if delay > 2 * noise else 0.0))
+        self._serial_time = self._median(False, STEP)
+        saving = self._serial_time - self._median(True, STEP)
+        # The user's code has noise of its own, so blame threads only if nearly all its runs
+        # after them were slower than nearly all the others.
+        blamed = self._sorted(True, GAP)[1] > self._sorted(False, GAP)[-2]
+        return saving - (self._median(True, GAP) - self._median(False, GAP)) * blamed
 
     def _settle(self, threaded: bool, loss: float) -> None:
         if threaded != self.threaded:
             self._switch(threaded)
-        wait = PATIENCE * loss / max(self._serial_time, 1e-9)
+        # Threads can slow the whole loop, while a serial trial only slows its own steps.
+        stride = self._serial_time + (0.0 if threaded else self._median(False, GAP))
+        wait = PATIENCE * loss / max(stride, 1e-9)
         self._on_trial, self._left = False, int(min(max(wait, SHORTEST_WAIT), LONGEST_WAIT))
 
     def _switch(self, threaded: bool) -> None:
         if not self.threaded:
-            self._serial_time = sorted(step for step, _ in self._samples[False])[SAMPLES // 2]
+            self._serial_time = self._median(False, STEP)
         self.threaded, self._taken, self._credit = threaded, 0, max(self._credit, 0.0)
 
 

@@ -125,7 +125,7 @@ class Gpu:
                 if staging.returning:
                     flight.event.synchronize()
                     staging.unpack(flight.block)
-                    self._queue.wait()
+                    self._queue.land_finished()
         return deferred(report) if report else SKIPPED if step.found_inf else TAKEN
 
     def _launches(

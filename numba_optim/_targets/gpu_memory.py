@@ -53,7 +53,7 @@ class DeviceArray:
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        return {**interface(self._view), "stream": self._memory.last_stream or 1}
+        return {**interface(self._view), "stream": self._memory.last_stream or None}
 
     def copy_to_host(self) -> Array:
         return self._memory.read(self._view)

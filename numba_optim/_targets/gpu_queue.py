@@ -77,23 +77,22 @@ class Queue:
         self.flying: deque[Flight] = deque()
         self._idle: list[Flight] = []
 
-    def _land(self) -> None:
-        flight = self.flying.popleft()
-        self._idle.append(flight)
-        if flight.report:
-            flight.report.collect()
+    def land_finished(self) -> None:
+        while self.flying and self.flying[0].event.query():
+            flight = self.flying.popleft()
+            self._idle.append(flight)
+            if flight.report:
+                flight.report.collect()
 
     def board(self) -> Flight:
         """A flight that is free to use, without a wait unless too much is pinned."""
         pinned = sum(flight.block.size for flight in self.flying)
         if len(self.flying) > 1 and pinned > MOST_BYTES_IN_FLIGHT:
             self.flying[0].event.synchronize()
-        while self.flying and self.flying[0].event.query():
-            self._land()
+        self.land_finished()
         return self._idle.pop() if self._idle else Flight(self._api)
 
     def wait(self) -> None:
         if self.flying:
             self.flying[-1].event.synchronize()
-        while self.flying:
-            self._land()
+        self.land_finished()

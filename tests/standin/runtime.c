@@ -1,0 +1,278 @@
+/* A stand-in for libamdhip64.so with two devices, built to expose mistakes that a GPU would punish.
+
+   - Work on a stream is queued, and runs only when something waits for it. A missing wait, on the
+     host or between streams, therefore gives a wrong result every time.
+   - Device memory starts as garbage, and the host crashes if it touches it.
+   - A kernel is the host build of its LLVM IR. The threads of a block are fibers, which take turns
+     at each barrier. */
+#define _GNU_SOURCE
+#include <pthread.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <ucontext.h>
+
+enum { OK = 0, INVALID = 1, NO_MEMORY = 2, NOT_READY = 600, LAUNCH_FAILED = 719 };
+enum { DEVICES = 2, STREAMS = 1024, ARGUMENTS = 8, MOST_THREADS = 1024, STACK = 1 << 16 };
+#define DEVICE_BYTES (1ul << 34)
+
+typedef void (*Kernel)(int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t);
+typedef struct { Kernel kernel; int arguments; size_t size; char image[]; } Module;
+typedef struct { long stream, position; } Event;
+typedef struct Work {
+  struct Work *next;
+  void *to, *from;
+  size_t bytes;
+  Event after;
+  Kernel kernel;
+  unsigned blocks, threads;
+  int64_t arguments[ARGUMENTS];
+} Work;
+
+/* For the tests. */
+struct { long launches, copies, bytes, waits, allocations, stream, device; } standin_counts;
+int (*standin_build)(void *image, size_t size, Kernel *kernel); /* returns the argument count */
+
+static struct { Work *first, *last; long queued, done; } streams[STREAMS];
+static long next_stream = 3; /* 0, 1 and 2 have meanings of their own */
+static char *memory;
+static size_t used[DEVICES];
+static __thread int device;
+static pthread_mutex_t lock = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
+
+static void unlock(int *unused) { pthread_mutex_unlock(&lock); }
+#define LOCKED __attribute__((cleanup(unlock))) int held = pthread_mutex_lock(&lock)
+
+/* Running a kernel. */
+
+static const Work *running;
+static unsigned block, thread;
+static int as_fiber, finished;
+static ucontext_t scheduler, fibers[MOST_THREADS];
+static char stacks[MOST_THREADS][STACK];
+
+static void fail(const char *why) {
+  fprintf(stderr, "stand-in: %s\n", why);
+  abort();
+}
+
+unsigned standin_block(void) { return block; }
+unsigned standin_thread(void) { return thread; }
+
+void standin_barrier(void) {
+  if (!as_fiber) fail("only some threads of a block reached a barrier");
+  swapcontext(&fibers[thread], &scheduler);
+}
+
+static void run_thread(void) {
+  const int64_t *a = running->arguments;
+  running->kernel(a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7]);
+  finished++;
+}
+
+static void start_fiber(void) {
+  getcontext(&fibers[thread]);
+  fibers[thread].uc_stack = (stack_t){.ss_sp = stacks[thread], .ss_size = STACK};
+  fibers[thread].uc_link = &scheduler;
+  makecontext(&fibers[thread], run_thread, 0);
+  swapcontext(&scheduler, &fibers[thread]);
+}
+
+static void run_block(unsigned threads) {
+  finished = 0, as_fiber = 1, thread = 0;
+  start_fiber();
+  as_fiber = !finished; /* if thread 0 met no barrier, no other may */
+  for (thread = 1; thread < threads; thread++) as_fiber ? start_fiber() : run_thread();
+  for (int backwards = 1; finished < threads; backwards = !backwards) {
+    if (finished) fail("only some threads of a block reached a barrier");
+    for (unsigned turn = 0; turn < threads; turn++) {
+      thread = backwards ? threads - 1 - turn : turn; /* so that no order can be relied on */
+      swapcontext(&scheduler, &fibers[thread]);
+    }
+  }
+}
+
+/* Streams. */
+
+static void allow(int access) {
+  if (memory) mprotect(memory, DEVICES * DEVICE_BYTES, access);
+}
+
+static void run_until(Event event) {
+  while (streams[event.stream].done < event.position) {
+    Work *work = streams[event.stream].first;
+    run_until(work->after);
+    allow(PROT_READ | PROT_WRITE);
+    if (work->bytes) memmove(work->to, work->from, work->bytes);
+    running = work;
+    for (block = work->blocks; block--;) run_block(work->threads);
+    allow(PROT_NONE);
+    streams[event.stream].first = work->next;
+    streams[event.stream].done++;
+    free(work);
+  }
+}
+
+static Event end_of(long stream) { return (Event){stream, streams[stream].queued}; }
+
+static int queue(long stream, Work work) {
+  if (stream < 0 || stream >= next_stream) return INVALID;
+  Work *copy = memcpy(malloc(sizeof work), &work, sizeof work);
+  *(streams[stream].first ? &streams[stream].last->next : &streams[stream].first) = copy;
+  streams[stream].last = copy;
+  streams[stream].queued++;
+  return OK;
+}
+
+static int wait_for(Event event) {
+  standin_counts.waits++;
+  run_until(event);
+  return OK;
+}
+
+int hipStreamCreateWithFlags(long *stream, unsigned flags) {
+  LOCKED;
+  *stream = next_stream++;
+  return *stream < STREAMS ? OK : NO_MEMORY;
+}
+int hipStreamDestroy(long stream) { return OK; }
+int hipStreamSynchronize(long stream) { LOCKED; return wait_for(end_of(stream)); }
+int hipStreamWaitEvent(long stream, Event *event, unsigned flags) { LOCKED; return queue(stream, (Work){.after = *event}); }
+int hipEventCreateWithFlags(Event **event, unsigned flags) { *event = calloc(1, sizeof(Event)); return OK; }
+int hipEventDestroy(Event *event) { free(event); return OK; }
+int hipEventRecord(Event *event, long stream) { LOCKED; *event = end_of(stream); return OK; }
+int hipEventSynchronize(Event *event) { LOCKED; return wait_for(*event); }
+int hipEventQuery(Event *event) { LOCKED; return streams[event->stream].done < event->position ? NOT_READY : OK; }
+
+int hipDeviceSynchronize(void) {
+  LOCKED;
+  for (long stream = 1; stream < next_stream; stream++) run_until(end_of(stream));
+  return wait_for(end_of(0));
+}
+
+/* Memory. Addresses are never used twice, so a stale one finds zeros. */
+
+static int device_of(char *address) {
+  int inside = memory && address >= memory && address < memory + DEVICES * DEVICE_BYTES;
+  return inside ? (address - memory) / DEVICE_BYTES : -1;
+}
+
+int hipMalloc(char **address, size_t size) {
+  LOCKED;
+  if (!memory) memory = mmap(0, DEVICES * DEVICE_BYTES, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  size_t pages = (size + 4095) & ~4095ul;
+  if (used[device] + 4096 + pages > DEVICE_BYTES) return NO_MEMORY;
+  *address = memory + device * DEVICE_BYTES + used[device] + 4096;
+  used[device] += 4096 + pages;
+  allow(PROT_READ | PROT_WRITE);
+  ((size_t *)*address)[-1] = pages;
+  memset(*address, 0xA5, pages);
+  allow(PROT_NONE);
+  standin_counts.allocations++;
+  return OK;
+}
+
+int hipFree(char *address) {
+  LOCKED;
+  hipDeviceSynchronize(); /* as the real one does */
+  allow(PROT_READ);
+  madvise(address - 4096, 4096 + ((size_t *)address)[-1], MADV_DONTNEED);
+  allow(PROT_NONE);
+  return OK;
+}
+
+int hipHostAlloc(void **address, size_t size, unsigned flags) {
+  standin_counts.allocations++;
+  return posix_memalign(address, 4096, size) ? NO_MEMORY : OK;
+}
+int hipHostMalloc(void **address, size_t size, unsigned flags) { return hipHostAlloc(address, size, flags); }
+int hipHostFree(void *address) { hipDeviceSynchronize(); free(address); return OK; }
+int hipMemGetInfo(size_t *free, size_t *total) { *free = *total = DEVICE_BYTES; return OK; }
+
+int hipPointerGetAttribute(void *answer, int attribute, char *address) {
+  enum { DEVICE_POINTER = 3, DEVICE_ORDINAL = 9 };
+  if (device_of(address) < 0) return INVALID;
+  if (attribute == DEVICE_POINTER) *(char **)answer = address;
+  else if (attribute == DEVICE_ORDINAL) *(int *)answer = device_of(address);
+  else return INVALID;
+  return OK;
+}
+
+static int copy(char *to, char *from, size_t bytes, long stream, int to_device, int from_device) {
+  LOCKED;
+  if ((device_of(to) >= 0) != to_device || (device_of(from) >= 0) != from_device) return INVALID;
+  standin_counts.copies++;
+  standin_counts.bytes += bytes;
+  return queue(stream, (Work){.to = to, .from = from, .bytes = bytes});
+}
+
+#define COPY(direction, to_device, from_device)                                    \
+  int hipMemcpy##direction##Async(char *to, char *from, size_t bytes, long stream) { \
+    return copy(to, from, bytes, stream, to_device, from_device);                  \
+  }                                                                                \
+  int hipMemcpy##direction(char *to, char *from, size_t bytes) {                   \
+    return copy(to, from, bytes, 0, to_device, from_device) ?: hipStreamSynchronize(0); \
+  }
+COPY(HtoD, 1, 0)
+COPY(DtoH, 0, 1)
+COPY(DtoD, 1, 1)
+
+int hipMemsetD8(char *address, unsigned char value, size_t bytes) {
+  LOCKED;
+  hipStreamSynchronize(0);
+  allow(PROT_READ | PROT_WRITE);
+  memset(address, value, bytes);
+  allow(PROT_NONE);
+  return OK;
+}
+
+/* Code objects. */
+
+int hipModuleLoadData(Module **module, const char *elf) {
+  size_t section_headers = *(uint64_t *)(elf + 0x28), sections = *(uint16_t *)(elf + 0x3C);
+  size_t size = section_headers + 64 * sections; /* those headers end the file */
+  *module = calloc(1, sizeof(Module) + size);
+  (*module)->size = size;
+  memcpy((*module)->image, elf, size);
+  return OK;
+}
+int hipModuleUnload(Module *module) { return OK; }
+int hipModuleGetFunction(Module **function, Module *module, const char *name) { *function = module; return OK; }
+int hipFuncGetAttribute(int *value, int attribute, Module *function) { *value = 0; return OK; }
+
+int hipModuleLaunchKernel(Module *function, unsigned blocks, unsigned grid_y, unsigned grid_z,
+                          unsigned threads, unsigned block_y, unsigned block_z, unsigned shared,
+                          long stream, int64_t **arguments, void **extra) {
+  if (!function->kernel && standin_build) function->arguments = standin_build(function->image, function->size, &function->kernel);
+  if (!function->kernel || function->arguments > ARGUMENTS) return LAUNCH_FAILED;
+  if (!blocks || !threads || threads > MOST_THREADS || grid_y * grid_z * block_y * block_z != 1) return INVALID;
+  LOCKED;
+  Work work = {.kernel = function->kernel, .blocks = blocks, .threads = threads};
+  for (int k = 0; k < function->arguments; k++) work.arguments[k] = *arguments[k];
+  standin_counts.launches++;
+  standin_counts.stream = stream;
+  standin_counts.device = device;
+  return queue(stream, work);
+}
+
+/* Devices. */
+
+int hipInit(unsigned flags) { return OK; }
+int hipDriverGetVersion(int *version) { *version = 70200000; return OK; }
+int hipGetDeviceCount(int *count) { *count = DEVICES; return OK; }
+int hipGetDevice(int *number) { *number = device; return OK; }
+int hipSetDevice(int number) { device = number; return OK; }
+int hipDeviceGet(int *handle, int number) { *handle = number; return OK; }
+int hipDeviceGetName(char *name, int size, int number) { snprintf(name, size, "stand-in"); return OK; }
+int hipDeviceGetUuid(char *uuid, int number) { memset(uuid, 'a' + number, 16); return OK; }
+int hipDeviceGetAttribute(int *value, int attribute, int number) { *value = 64; return OK; }
+int hipDevicePrimaryCtxRetain(long *context, int number) { *context = 16 + number; return OK; }
+
+int hipGetDevicePropertiesR0600(char *properties, int number) {
+  enum { ARCHITECTURE = 1160, ARCHITECTURE_BYTES = 256 }; /* hipDeviceProp_t.gcnArchName */
+  memset(properties, 0, ARCHITECTURE);
+  snprintf(properties + ARCHITECTURE, ARCHITECTURE_BYTES, "%s", getenv("STANDIN_ARCH") ?: "gfx942");
+  return OK;
+}

@@ -1,0 +1,75 @@
+import json
+import sys
+
+import pytest
+from helpers import run
+
+from numba_optim import Optimizer, available_targets
+from numba_optim._cli import main
+
+SMALL = ["bench", "--dims", "9x32x17", "--iterations", "3", "--json"]
+
+
+def test_info_and_bench_need_no_arguments():
+    info = run(sys.executable, "-m", "numba_optim", "info").stdout
+    for name in ("cpu", "hip", "cuda"):
+        assert (
+            f"target {name!r} {'can run' if name in available_targets() else 'cannot run'}: "
+            in info
+        )
+    assert "threads: " in info
+    bench = run(sys.executable, "-m", "numba_optim", "bench").stdout
+    assert all(word in bench for word in ("first call", "GB/s", "verified"))
+
+
+@pytest.mark.parametrize("target", available_targets())
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "--optimizer adam --weight-decay 0.1 --dtype float64 --lr 0.5",
+        "--optimizer radam --beta1 0.5 --beta2 0.99 --eps 0.1 --dtype bfloat16",
+        "--optimizer transformers_adamw --no-correct-bias --weight-decay 0.1",
+        "--optimizer transformers_adamw --dtype float16 --amp --scale 100",
+        "--amp --found-inf",
+    ],
+)
+def test_bench_verifies(target, arguments, capsys):
+    assert main([*SMALL, "--target", target, *arguments.split()]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert (report["passed"], report["target"], report["dims"]) == (True, target, [9, 32, 17])
+    assert set(report["errors"]) == {"update", "param", "exp_avg", "exp_avg_sq"}
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("fault", ["does nothing", "leaves the parameter", "steps 3% too far"])
+def test_bench_fails_a_wrong_kernel(fault, dtype, monkeypatch, capsys):
+    step = Optimizer.step
+
+    def faulty(opt, grads):
+        before = opt.params.copy()
+        if fault != "does nothing":
+            opt.param_groups[0]["lr_scale"] = 1.03 if fault == "steps 3% too far" else 1.0
+            step(opt, grads)
+        if fault == "leaves the parameter":
+            opt.params[...] = before
+
+    monkeypatch.setattr(Optimizer, "step", faulty)
+    assert main([*SMALL, "--dtype", dtype]) == 1
+    assert json.loads(capsys.readouterr().out)["passed"] is False
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "--no-correct-bias",
+        "--found-inf",
+        "--lr -1",
+        "--threads 9999",
+        "--amp --scale 0",
+        "--dims 3x",
+    ],
+)
+def test_bench_refuses(arguments):
+    done = run(sys.executable, "-m", "numba_optim", "bench", *arguments.split(), check=False)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert "Traceback" not in done.stderr

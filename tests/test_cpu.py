@@ -1,0 +1,162 @@
+"""What makes the CPU target fast, checked without a clock."""
+
+import platform
+import re
+import sys
+import tracemalloc
+
+import numba
+import numpy as np
+import pytest
+from helpers import noise
+
+from numba_optim import Adam, AdamW, SparseRows
+from numba_optim._kernels.element import Variant
+from numba_optim._kernels.memory import Format
+from numba_optim._targets.compiling import has_float16
+from numba_optim._targets.cpu_kernels import update_source
+from numba_optim._targets.cpu_threads import Chooser
+
+
+def compile_update(param, moments="float32"):
+    formats = (Format(param),) * 2 + (Format(moments),) * 2 + (None,) * 8
+    options = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    kernel = numba.njit("int64(int64, int64, int64, int64)", **options)(
+        update_source(Variant(formats))
+    )
+    return kernel.inspect_llvm(kernel.signatures[0]), kernel.inspect_asm(kernel.signatures[0])
+
+
+def float_arithmetic(llvm):
+    return set(re.findall(r"= f(?:add|sub|mul|div) (?:\w+ )*?(<\d+ x \w+>|float|double)", llvm))
+
+
+def test_the_float32_loop_is_vectorised_and_has_no_float64():
+    llvm, assembly = compile_update("float32")
+    assert float_arithmetic(llvm) == {"<16 x float>"}
+    assert "double" not in llvm
+    assert float_arithmetic(compile_update("float64", "float64")[0]) == {"<8 x double>"}
+    if platform.machine() in ("x86_64", "AMD64"):
+        assert set(re.findall(r"(?:sqrt|div)([ps][sd])", assembly)) == {"ps"}
+
+
+@pytest.mark.parametrize("half", ["float16", "bfloat16"])
+def test_16_bit_conversions_use_vector_instructions(half):
+    llvm, assembly = compile_update(half)
+    assert float_arithmetic(llvm) == {"<16 x float>"}
+    assert not re.search(r"__(extend|trunc|gnu_)", assembly)
+    assert "<16 x half>" in llvm if half == "float16" and has_float16() else "<16 x i32>" in llvm
+
+
+def peak_bytes(action):
+    tracemalloc.start()
+    kept = action()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    del kept
+    return peak
+
+
+def test_memory_of_the_state_and_of_a_step(monkeypatch):
+    monkeypatch.setenv("NUMBA_OPTIM_THREADING", "serial")
+    params, grads = ([np.ones(n, "f4") for n in (2**22, 2**17, 1000)] for _ in range(2))
+    moments = 2 * sum(param.nbytes for param in params)
+    AdamW(params, max_grad_norm=1.0).step(grads)  # to compile
+    assert moments < peak_bytes(lambda: AdamW(params)) < moments * 1.01 + 2**15
+    opt = AdamW(params, max_grad_norm=1.0)
+    assert peak_bytes(lambda: opt.step(grads)) < 2**16
+    assert peak_bytes(lambda: opt.step(grads)) < 2**11
+
+
+def test_a_sparse_step_allocates_for_its_rows_only():
+    opt, grad = Adam(np.zeros((10**6, 8), "f4")[:, ::2]), SparseRows([5, 5, 999_999], noise((3, 4)))
+    opt.step(grad)
+    assert peak_bytes(lambda: opt.step(grad)) < 2**15
+
+
+def calls(action):
+    """How many Python and built-in calls an action makes."""
+    seen = [0]
+
+    def count(frame, event, argument):
+        seen[0] += event in ("call", "c_call")
+
+    sys.setprofile(count)
+    try:
+        action()
+    finally:
+        sys.setprofile(None)
+    return seen[0]
+
+
+@pytest.mark.parametrize("columns", [False, True], ids=["separate", "interleaved"])
+def test_work_grows_linearly_with_the_number_of_arrays(columns, monkeypatch):
+    monkeypatch.setenv("NUMBA_OPTIM_THREADING", "serial")
+
+    def work(count):
+        params = list(np.zeros((4, count)).T) if columns else [np.zeros(4) for _ in range(count)]
+        grads, made = [np.ones(4)] * count, []
+        first = calls(
+            lambda: (
+                made.append(Adam(params, groups=[{"params": params[::2]}])) or made[0].step(grads)
+            )
+        )
+        return first, calls(lambda: made[0].step(grads))
+
+    work(10)
+    (few, few_again), (many, many_again) = work(1000), work(10_000)
+    assert many < 10.5 * few
+    assert many_again == few_again < 20  # later steps do nothing in Python for each array
+
+
+def simulate(cost, steps=3000, threaded=False):
+    """The chooser's total time over that of the better fixed choice. `cost` gives (step, gap)."""
+    chooser, total = Chooser(threaded), 0.0
+    for n in range(steps):
+        times = cost(n, chooser.threaded)
+        chooser.record(*times)
+        total += sum(times)
+    return total / sum(min(sum(cost(n, way)) for way in (False, True)) for n in range(steps))
+
+
+@pytest.mark.parametrize("threaded", [False, True])
+@pytest.mark.parametrize(
+    "cost",
+    [
+        lambda n, threaded: (0.55 if threaded else 1.0, 0.1),
+        lambda n, threaded: (1 / 20 if threaded else 1.0, 2.0),
+        lambda n, threaded: (1.8 if threaded else 1.0, 0.1),
+        lambda n, threaded: (0.6, 12.0) if threaded else (1.0, 5.0),
+    ],
+    ids=["threads win", "many cores", "threads lose", "threads slow the next matmul"],
+)
+def test_the_chooser_stays_close_to_the_better_way(cost, threaded):
+    assert simulate(cost, threaded=threaded) < 1.05
+
+
+def test_the_chooser_notices_rare_stalls_and_changes_and_ignores_noise():
+    def busy_core(n, threaded):
+        return (25.0 if n % 11 == 0 else 0.55) if threaded else 1.0, 0.0
+
+    def matmuls_start(n, threaded):
+        return (0.6 if threaded else 1.0), (0.0 if n < 1000 else 12.0 if threaded else 5.0)
+
+    def core_is_freed(n, threaded):
+        return (3.0 if n < 500 else 0.5) if threaded else 1.0, 0.0
+
+    assert simulate(busy_core) < 1.05 / np.mean(
+        [min(1.0, busy_core(n, True)[0]) for n in range(11)]
+    )
+    assert simulate(matmuls_start) < 1.08
+    assert simulate(core_is_freed, steps=10_000) < 1.1
+    gaps, chooser, threaded = np.random.default_rng(0).normal(500, 20, 3000), Chooser(False), 0
+    for gap in gaps:
+        threaded += chooser.threaded
+        chooser.record(0.5 if chooser.threaded else 1.0, gap)
+    assert threaded > 0.7 * len(gaps)
+
+
+def test_a_misspelt_threading_setting(monkeypatch):
+    monkeypatch.setenv("NUMBA_OPTIM_THREADING", "yes")
+    with pytest.raises(ValueError, match="NUMBA_OPTIM_THREADING is 'yes'"):
+        Adam(np.zeros(1))

@@ -1,0 +1,180 @@
+import numpy as np
+import pytest
+import scipy.optimize
+from helpers import assert_close, bits, python
+from reference import Reference
+
+from numba_optim import RAdam, minimize
+
+GOAL = np.array([1.0, -2.0, 3.0])
+
+
+def loss(x, goal=GOAL):
+    return np.sum((x - goal) ** 2)
+
+
+def gradient(x, goal=GOAL):
+    return 2 * (x - goal)
+
+
+def test_the_iterates_the_history_and_the_result():
+    start, kept = np.zeros(3), []
+    result = minimize(
+        loss, start, jac=gradient, optimizer=RAdam, maxiter=8, lr=0.1, callback=kept.append
+    )
+    reference, points = Reference("RAdam", start, 0.1), []
+    for x in kept:
+        points.append(reference.p.copy())
+        reference.step(gradient(reference.p))
+        assert_close(x, reference.p, 1e-10)
+    assert (result.nit, result.success, len(kept), start.any()) == (8, True, 8, False)
+    assert bits([result.x, result.jac]) == bits([kept[-1], gradient(kept[-1])])
+    assert result["fun"] == result.fun == loss(result.x)
+    assert_close(result.history["fun"], [loss(x) for x in points], 1e-10)
+    assert_close(result.history["grad_norm"], [np.linalg.norm(gradient(x)) for x in points], 1e-10)
+
+
+def test_trees_of_floats_lists_and_arrays():
+    def both(x, shift):
+        grads = {
+            "a": 2 * (x["a"] - shift),
+            "v": gradient(x["v"]),
+            "fixed": 2 * x["fixed"],
+            "z": 2 * (x["z"] - 1j),
+        }
+        return (x["a"] - shift) ** 2 + loss(x["v"]), grads
+
+    x0 = {"a": 1, "v": [0, 0, 0.5], "fixed": np.zeros(2, np.float32), "z": 0j}
+    groups = [{"params": [x0["fixed"]], "lr": 0.0}]
+    result = minimize(both, x0, 5.0, jac=True, lr=0.2, gtol=1e-6, groups=groups)
+    assert (result.success, result.x["fixed"].dtype) == (True, np.float32)
+    assert 0 < result.nit < 1000
+    assert_close([result.x["a"], *result.x["v"], result.x["z"]], [5, *GOAL, 1j], 1e-6)
+
+
+def test_gtol_that_is_not_met_or_met_at_the_start():
+    short = minimize(loss, [0, 0, 0], jac=gradient, gtol=1e-6, maxiter=3)
+    assert (short.success, short.nit) == (False, 3)
+    assert "not yet within gtol" in short.message
+    done = minimize(loss, GOAL, jac=gradient, gtol=0)
+    assert (done.success, done.nit, len(done.history["fun"])) == (True, 0, 0)
+
+
+@pytest.mark.parametrize(
+    "bounds",
+    [
+        (-1, 2),
+        ([-np.inf, -1, 0], [5, 5, 2]),
+        [(None, None), (-1, None), (0, 2)],
+        np.array([(-5, 5), (-1, 5), (0, 2)]),
+        scipy.optimize.Bounds(-1, 2),
+        scipy.optimize.Bounds([-5, -1, 0], 2),
+    ],
+)
+def test_bounds_in_every_form(bounds):
+    seen = []
+    options = {"bounds": bounds, "lr": 0.1, "gtol": 1e-6}
+    result = minimize(lambda x: seen.append(x) or loss(x), [0, -9, 9], jac=gradient, **options)
+    assert result.success
+    assert seen[0].tolist() == [0, -1, 2]
+    assert_close(result.x, [1, -1, 2], 1e-6)
+
+
+def test_ambiguous_and_misshapen_bounds():
+    def solve(bounds):
+        return minimize(
+            loss, [0, 0], (np.array([9, 9]),), jac=gradient, bounds=bounds, lr=1, maxiter=9
+        ).x
+
+    with pytest.raises(ValueError, match=r"list of pairs.*Bounds"):
+        solve(((0, 1), (2, 3)))
+    with pytest.raises(ValueError, match="3 pairs"):
+        solve([(0, 1)] * 3)
+    assert solve([(0, 1), (2, 3)]).tolist() == [1, 3]
+    assert solve((np.array([0, 1]), np.array([2, 3]))).tolist() == [2, 3]
+
+
+def test_maximize_projects_the_other_way():
+    result = minimize(loss, [0, 0, 0], jac=gradient, bounds=(-1, 1), maximize=True, lr=0.3, gtol=0)
+    assert (result.success, result.x.tolist()) == (True, [-1, 1, -1])
+
+
+@pytest.mark.parametrize("broken", ["loss", "gradient"])
+def test_a_nonfinite_value_ends_at_the_last_good_point(broken):
+    buffer = np.zeros(3)
+
+    def both(x):
+        buffer[:] = gradient(x) * (np.nan if broken == "gradient" and x[0] > 0.35 else 1)
+        return np.inf if broken == "loss" and x[0] > 0.35 else loss(x), buffer
+
+    result = minimize(both, np.zeros(3), jac=True, lr=0.1)
+    assert (result.success, result.nit, len(result.history["fun"])) == (False, 3, 3)
+    assert bits([result.fun, result.jac]) == bits([float(loss(result.x)), gradient(result.x)])
+    assert not minimize(both, np.ones(3), jac=True).success
+
+
+def test_callbacks_stop_the_run_in_both_of_scipys_forms():
+    seen = []
+
+    def newer(intermediate_result):
+        seen.append(intermediate_result.fun)
+        if len(seen) == 4:
+            raise StopIteration
+
+    result = minimize(loss, np.zeros(3), jac=gradient, callback=newer)
+    assert (result.nit, result.fun) == (4, seen[-1])
+    assert "callback" in result.message
+    spoiled = minimize(
+        loss, np.zeros(3), jac=gradient, maxiter=4, callback=lambda x: x.fill(np.nan)
+    )
+    assert bits(spoiled.x) == bits(result.x)
+
+
+@pytest.mark.parametrize("together", [False, True])
+def test_as_a_scipy_method(together):
+    fun = (lambda x, goal: (loss(x, goal), gradient(x, goal))) if together else loss
+    arguments = {"args": (-GOAL,), "jac": together or gradient, "method": minimize}
+    result = scipy.optimize.minimize(
+        fun,
+        [0, 0, 0],
+        bounds=[(None, None), (0, 1), (None, 0)],
+        tol=1e-7,
+        options={"lr": 0.2},
+        **arguments,
+    )
+    assert result.success
+    assert_close(result.x, [-1, 1, -3], 1e-7)
+    for refused in (
+        {"constraints": {"type": "eq", "fun": sum}},
+        {"hess": lambda x, goal: np.eye(3)},
+    ):
+        with pytest.raises(ValueError, match=f"{next(iter(refused))} cannot be honoured"):
+            scipy.optimize.minimize(fun, [0, 0, 0], **arguments, **refused)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"jac": None}, TypeError, "jac is None"),
+        ({"jac": True}, TypeError, "must return a pair"),
+        ({"jac": lambda x: x[:2]}, ValueError, "has shape"),
+        ({"maxiter": -1}, ValueError, "maxiter"),
+        ({"gtol": np.nan}, ValueError, "gtol"),
+        ({"optimizer": "adam"}, TypeError, "must be a class"),
+        ({"learning_rate": 1}, TypeError, "no option"),
+        ({"fun": gradient}, ValueError, "one real number"),
+    ],
+)
+def test_bad_arguments(options, error, message):
+    with pytest.raises(error, match=message):
+        minimize(**{"fun": loss, "x0": np.zeros(3), "jac": gradient, **options})
+
+
+def test_the_progress_bar_and_life_without_scipy():
+    source = """
+        sys.modules["scipy.optimize"] = sys.modules["tqdm"] = None
+        print(minimize(lambda x: x**2, 1.0, jac=lambda x: 2 * x, maxiter=5, progress=True).nit)
+    """
+    done = python(source)
+    assert done.stdout == "5\n"
+    assert "#] 5/5  loss 0.99" in done.stderr

@@ -1,0 +1,164 @@
+"""Parity with the real torch, optax and scikit-learn, where the variants differ most."""
+
+import numpy as np
+import pytest
+from helpers import assert_close, noise
+
+from numba_optim import Adam, AdamW, LossScaler, RAdam, SparseRows, schedules
+
+pytestmark = pytest.mark.peers
+STEPS = 12
+
+
+@pytest.fixture
+def torch():
+    import torch
+
+    return torch
+
+
+@pytest.fixture
+def optax():
+    import jax
+    import optax
+
+    with jax.enable_x64(True):
+        yield optax
+
+
+def gradients(dtype="f8"):
+    """From ordinary sizes down to far below eps."""
+    return [noise(60, dtype, step) * np.logspace(-11, 0, 60).astype(dtype) for step in range(STEPS)]
+
+
+def ours(optimizer, dtype="f8", **options):
+    opt = optimizer(noise(60, dtype), lr=0.5, **options)
+    for grad in gradients(dtype):
+        opt.step(grad)
+    return opt
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("f8", 1e-11), ("f4", 1e-5), ("c16", 1e-11)])
+@pytest.mark.parametrize(
+    ("optimizer", "options", "extra"),
+    [
+        (Adam, {}, {}),
+        (Adam, {"weight_decay": 0.1, "maximize": True}, {}),
+        (Adam, {"weight_decay": 0.1, "decoupled_weight_decay": True}, {}),
+        (Adam, {"amsgrad": True, "betas": (0.5, 0.6)}, {}),
+        (AdamW, {}, {}),
+        (AdamW, {"amsgrad": True, "betas": (0.5, 0.6), "weight_decay": 0.3}, {}),
+        (RAdam, {}, {"eps_placement": "raw"}),
+        (RAdam, {"weight_decay": 0.1}, {"eps_placement": "raw", "decoupled_weight_decay": False}),
+        (RAdam, {"weight_decay": 0.1, "decoupled_weight_decay": True}, {"eps_placement": "raw"}),
+    ],
+)
+def test_torch(torch, optimizer, options, extra, dtype, tolerance):
+    p = torch.from_numpy(noise(60, dtype))
+    theirs = getattr(torch.optim, optimizer.__name__)([p], lr=0.5, foreach=False, **options)
+    for grad in gradients(dtype):
+        p.grad = torch.from_numpy(grad)
+        theirs.step()
+    opt = ours(optimizer, dtype, **options, **extra)
+    assert_close(opt.params, p.numpy(), tolerance)
+    for entry, value in opt.state["param"].items():
+        assert_close(value, theirs.state[p][entry].numpy(), tolerance)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "name", "options"),
+    [(Adam, "adam", {}), (AdamW, "adamw", {"weight_decay": 1e-4}), (RAdam, "radam", {})],
+)
+def test_optax(optax, optimizer, name, options):
+    transform, p = getattr(optax, name)(0.5), noise(60, "f8")
+    state = transform.init(p)
+    for grad in gradients():
+        updates, state = transform.update(grad, state, p)
+        p = optax.apply_updates(p, updates)
+    opt = ours(optimizer, **options)
+    assert_close(opt.params, p, 1e-10)
+    assert_close(opt.state["param"]["exp_avg"], state[0].mu, 1e-12)
+    assert_close(opt.state["param"]["exp_avg_sq"], state[0].nu, 1e-12)
+    assert np.abs(ours(optimizer, eps_placement="raw", **options).params - p).max() > 1e-3
+
+
+def test_scikit_learn():
+    from sklearn.neural_network._stochastic_optimizers import AdamOptimizer
+
+    params = [noise(60, "f8")]
+    theirs = AdamOptimizer(params, 0.5)
+    for grad in gradients():
+        theirs.update_params(params, [grad])
+    opt = ours(Adam, eps_placement="raw")
+    assert_close(opt.params, params[0], 1e-11)
+    assert_close(opt.state["param"]["exp_avg_sq"], theirs.vs[0], 1e-12)
+    assert np.abs(ours(Adam).params - params[0]).max() > 0.1
+
+
+def test_grad_scaler_and_clip_grad_norm(torch):
+    tensors = [torch.from_numpy(noise(n)) for n in (5000, 7)]
+    theirs = torch.optim.AdamW(tensors, lr=0.1, foreach=False)
+    their_scaler = torch.amp.GradScaler("cpu", init_scale=256.0, growth_interval=3)
+    opt = AdamW([noise(n) for n in (5000, 7)], lr=0.1, max_grad_norm=20.0)
+    scaler = LossScaler(256.0, growth_interval=3)
+    for step in range(STEPS):
+        assert scaler.scale == their_scaler.scale(torch.ones(())).item()
+        grads = [noise(n, seed=step) * np.float32(scaler.scale / (1 + step)) for n in (5000, 7)]
+        grads[1][0] *= np.inf if step in (4, 5) else 1
+        for tensor, grad in zip(tensors, grads, strict=True):
+            tensor.grad = torch.tensor(grad)
+        their_scaler.unscale_(theirs)
+        norm = torch.nn.utils.clip_grad_norm_(tensors, 20.0)
+        their_scaler.step(theirs)
+        their_scaler.update()
+        assert scaler.step(opt, grads).grad_norm == pytest.approx(norm.item(), rel=1e-5)
+    assert opt.steps == theirs.state[tensors[0]]["step"] == STEPS - 2
+    for param, state, tensor in zip(opt.params, opt.state.values(), tensors, strict=True):
+        assert_close(param, tensor.numpy(), 1e-5)
+        assert_close(state["exp_avg"], theirs.state[tensor]["exp_avg"].numpy(), 1e-5)
+
+
+def test_sparse_adam(torch):
+    p = torch.from_numpy(noise((30, 6), "f8"))
+    theirs, opt = (
+        torch.optim.SparseAdam([p], lr=0.5),
+        Adam(noise((30, 6), "f8"), lr=0.5, eps_placement="raw"),
+    )
+    for step, grad in enumerate(gradients()):
+        rows, values = np.random.default_rng(step).integers(0, 30, 10), grad.reshape(10, 6)
+        p.grad = torch.sparse_coo_tensor(rows[None], values, p.shape, check_invariants=True)
+        theirs.step()
+        opt.step(SparseRows(rows, values))
+    assert_close(opt.params, p.numpy(), 1e-11)
+    assert_close(opt.state["param"]["exp_avg_sq"], theirs.state[p]["exp_avg_sq"].numpy(), 1e-11)
+
+
+def test_jax_arrays_torch_tensors_and_an_optax_schedule(optax, torch):
+    import jax.numpy as jnp
+
+    opt = Adam({"w": np.zeros(2)}, lr=optax.linear_schedule(1.0, 0.0, 4))
+    for grad in (jnp.ones(2), jnp.ones(2, jnp.bfloat16), torch.ones(2)):
+        opt.step({"w": grad})
+    assert_close(opt.params["w"], [-2.25] * 2, 1e-6)
+    with pytest.raises(TypeError, match=r"'w', a Tensor, cannot be read.*detach"):
+        opt.step({"w": torch.ones(2, requires_grad=True)})
+
+
+def test_schedules(optax):
+    cosine = optax.cosine_decay_schedule(0.4, 10, alpha=0.25)
+    for mine, theirs in [
+        (schedules.linear(0.4, 0.1, steps=10), optax.linear_schedule(0.4, 0.1, 10)),
+        (schedules.cosine(0.4, 0.1, steps=10), cosine),
+        (schedules.exponential(0.4, 0.5, steps=3), optax.exponential_decay(0.4, 3, 0.5)),
+        (
+            schedules.piecewise([3, 9], [0.4, 0.2, 0.02]),
+            optax.piecewise_constant_schedule(0.4, {3: 0.5, 9: 0.1}),
+        ),
+        (
+            schedules.warmup(schedules.cosine(0.4, 0.1, steps=10), steps=4),
+            optax.join_schedules([optax.linear_schedule(0.1, 0.4, 3), cosine], [4]),
+        ),
+    ]:
+        np.testing.assert_allclose(
+            [mine(n) for n in range(20)], [theirs(n) for n in range(20)], rtol=1e-6
+        )

@@ -1,0 +1,132 @@
+"""16-bit storage: conversions, master weights and stochastic rounding."""
+
+import numpy as np
+import pytest
+from conversions import check_conversions
+from helpers import (
+    OPTIMIZERS,
+    TOLERANCE,
+    assert_close,
+    assert_follows,
+    bfloat16,
+    bits,
+    noise,
+    snapshot,
+    wide,
+)
+from reference import Reference
+
+from numba_optim import Adam, AdamW
+
+HALVES = [np.float16, bfloat16]
+THROUGHOUT = {"master_weights": False, "state_dtype": bfloat16, "stochastic_rounding": True}
+
+
+@pytest.mark.parametrize("half", HALVES)
+def test_conversions(backend, half, monkeypatch):
+    monkeypatch.setenv("NUMBA_OPTIM_TARGET", backend.target)
+    check_conversions(half, backend.put)
+
+
+@pytest.mark.parametrize("half", HALVES)
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_master_weights_follow_the_reference(backend, optimizer, half):
+    reference = Reference(optimizer.__name__, noise(500, half), lr=0.01)
+    opt = backend.make(optimizer, noise(500, half), lr=0.01)
+    state = opt.state["param"]
+    assert bits(state["master"]) == bits(noise(500, half).astype(np.float32))
+    for step in range(8):
+        backend.step(opt, noise(500, half, step))
+        reference.step(noise(500, half, step))
+    assert_follows(state["master"], state, reference, TOLERANCE["float32"])
+    assert bits(opt.params) == bits(np.asarray(state["master"]).astype(half))
+
+
+@pytest.mark.parametrize("half", HALVES)
+def test_the_users_edits_win_over_the_master_copy(backend, half):
+    opt = backend.make(Adam, np.ones(3, half), lr=1e-5)
+    backend.step(opt, np.ones(3, half))
+    opt.params[1] = 4
+    backend.step(opt, np.ones(3, half))
+    assert_close(opt.state["param"]["master"], [1 - 2e-5, 4 - 1e-5, 1 - 2e-5], 1e-7)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options", "entries"),
+    [
+        ("float16", {"master_weights": False}, ["float32", "float32"]),
+        ("float16", {"state_dtype": ("float16", None)}, ["float16", "float32", "float32"]),
+        ("bfloat16", THROUGHOUT, ["bfloat16", "bfloat16"]),
+        ("float32", {"state_dtype": np.float64, "amsgrad": True}, ["float64"] * 3),
+        ("float64", {"state_dtype": (bfloat16, np.float32)}, ["bfloat16", "float32"]),
+    ],
+)
+def test_state_dtypes(backend, dtype, options, entries):
+    reference = Reference("AdamW", noise(300, dtype), lr=0.3, **options)
+    opt = backend.make(AdamW, noise(300, dtype), lr=0.3, **options)
+    state = opt.state["param"]
+    assert [state[entry].dtype.name for entry in state if entry != "step"] == entries
+    for step in range(3):
+        backend.step(opt, noise(300, dtype, step))
+        reference.step(noise(300, dtype, step))
+    assert_follows(opt.params, state, reference, max(TOLERANCE[name] for name in (dtype, *entries)))
+
+
+def test_a_bfloat16_second_moment_warns_without_stochastic_rounding():
+    with pytest.warns(UserWarning, match="stochastic_rounding=True") as caught:
+        Adam(np.zeros(1), state_dtype=bfloat16)
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize(
+    ("half", "start", "spacing"),
+    [
+        (bfloat16, 1.5, 2**-7),
+        (np.float16, -1.5, 2**-10),
+        (np.float16, 0.0, 2**-24),
+        (np.float16, 2**-20, 2**-24),
+    ],
+)
+def test_stochastic_rounding_is_unbiased(backend, half, start, spacing):
+    size, fraction = 40_000, 0.23
+    options = {"lr": fraction * spacing, "master_weights": False, "stochastic_rounding": True}
+    opt = backend.make(Adam, [np.full(size, start, half) for _ in range(2)], **options)
+    moves = []
+    for _ in range(2):
+        backend.step(opt, [np.ones(size, half)] * 2)
+        for param in opt.params:
+            moves.append((start - wide(param)) / spacing)
+            param[...] = start
+    assert set(np.unique(moves)) == {0, 1}
+    np.testing.assert_allclose(np.mean(moves, axis=1), fraction, atol=4 * (0.18 / size) ** 0.5)
+    # Independent between parameters, steps and neighbours.
+    correlations = np.corrcoef([*moves, np.roll(moves[0], 1)]) - np.eye(5)
+    assert np.abs(correlations).max() < 4 / size**0.5
+
+
+def test_stochastic_rounding_lets_small_changes_add_up(backend):
+    opt = backend.make(Adam, np.ones(2000, bfloat16), **THROUGHOUT)
+    for _ in range(100):
+        backend.step(opt, np.ones(2000, bfloat16))
+    assert wide(opt.params).mean() == pytest.approx(0.9, abs=2e-3)
+    assert wide(opt.state["param"]["exp_avg_sq"]).mean() == pytest.approx(1 - 0.999**100, rel=5e-3)
+
+
+@pytest.mark.parametrize("half", HALVES)
+def test_stochastic_rounding_keeps_what_is_exact(backend, half):
+    every = np.arange(2**16, dtype=np.uint16).view(half)
+    opt = backend.make(Adam, every.copy(), lr=0.0, master_weights=False, stochastic_rounding=True)
+    backend.step(opt, np.ones(2**16, half))
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(wide(opt.params), wide(every))
+
+
+def test_stochastic_rounding_depends_on_the_seed_and_not_on_the_target(backend):
+    def result(target, seed, names):
+        params = {name: noise(9001, bfloat16) for name in names}
+        opt = Adam(params, lr=2**-10, betas=(0.5, 0.75), seed=seed, target=target, **THROUGHOUT)
+        opt.step({name: np.ones(9001, bfloat16) for name in names})
+        return snapshot(opt)
+
+    assert result(backend.target, 5, "ab") == result("cpu", 5, "ba")
+    assert result(backend.target, 2**100, "ab") != result("cpu", 5, "ab")

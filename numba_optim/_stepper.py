@@ -54,9 +54,10 @@ class Stepper:
         self.algorithm, self.parameters, self.target = algorithm, parameters, target
         self.groups = Groups(options, groups, parameters, target, windows)
         self.state = State(parameters, self.groups, target)
-        self._first_numbers = (
-            [start for _, start in windows] if windows else [0] * len(parameters.names)
-        )
+        self._first_numbers = [  # counted in reals, of which a complex element has two
+            windows[slot][1] * (2 if view.dtype.kind == "c" else 1) if windows else 0
+            for slot, view in enumerate(parameters.views)
+        ]
         self.state_territory = Territory({"the optimizer's state": self.state.arena})
         self._warning = OverflowWarning()
         self._nodes = list_nodes(parameters.root) if isinstance(target, Cpu) else None

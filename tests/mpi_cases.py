@@ -94,7 +94,7 @@ def case_matches_one_process_on_the_mean_gradient():
             expected = single.step(
                 mean([gradients(step, rank) for rank in range(RANKS)]), grad_scale=2
             )
-            assert result.grad_norm == pytest.approx(expected.grad_norm, rel=1e-6)
+            assert result.grad_norm == pytest.approx(expected.grad_norm)
             assert_same_everywhere(result.grad_norm)
         assert (sharded.steps, sharded.lr, sharded.target) == (7, 0.05, "cpu")
         assert_alike(sharded, single)

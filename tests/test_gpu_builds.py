@@ -29,7 +29,7 @@ def test_amd_code_objects(architecture):
         instruction for instruction in report["update: float64"]["loop"] if "f64" in instruction
     ]
     accesses = [
-        re.sub("dwordx4|b128", "128", i) for i in plain["loop"] if re.search("load|store", i)
+        re.sub("dwordx4|b128", "128", i) for i in plain["loop"] if re.search("_(load|store)_", i)
     ]
     assert accesses == ["global_load_128"] * 4 + ["global_store_128"] * 3
 

@@ -1,0 +1,1 @@
+"""The asv benchmarks. They use the public interface only, so they run on any commit."""

@@ -1,0 +1,90 @@
+"""The public step on the CPU. Short steps are looped, to keep asv's own overhead out."""
+
+import functools
+import timeit
+
+import numpy as np
+
+from numba_optim import Adam, SparseRows
+
+from .common import random_array, take_steps, warmed_up
+
+ALGORITHMS = ("Adam", "AdamW", "RAdam", "TransformersAdamW")
+
+
+class Throughput:
+    params = (ALGORITHMS, (10**4, 10**6, 2**24), ("float64", "float32", "float16", "bfloat16"))
+    param_names = ("algorithm", "size", "dtype")
+    unit = "ns per element"
+
+    def track_step(self, algorithm, size, dtype):
+        opt, grads = warmed_up(algorithm, (size,), dtype)
+        count = max(1, 2**22 // size)
+        times = timeit.repeat(lambda: take_steps(opt, grads, count), number=1, repeat=9)
+        return float(np.median(times)) / count / size * 1e9
+
+
+class Small:
+    params = (ALGORITHMS,)
+    param_names = ("algorithm",)
+
+    def setup(self, algorithm):
+        self.case = warmed_up(algorithm, (100,))
+
+    def time_1000_steps_of_100_elements(self, algorithm):
+        take_steps(*self.case, 1000)
+
+
+class ManyArrays:
+    params = ((200, 10_000),)
+    param_names = ("arrays",)
+
+    def setup(self, arrays):
+        self.case = warmed_up("AdamW", (200_000 // arrays,) * arrays)
+
+    def time_100_steps_of_200000_elements(self, arrays):
+        take_steps(*self.case, 100)
+
+
+class Checks:
+    params = (("none", "skip_nonfinite", "max_grad_norm", "max_grad_value"),)
+    param_names = ("option",)
+
+    def setup(self, option):
+        self.case = warmed_up("AdamW", (10**6,), **({} if option == "none" else {option: 1}))
+
+    def time_100_steps_of_a_million(self, option):
+        take_steps(*self.case, 100)
+
+
+@functools.lru_cache(maxsize=1)
+def sparse_case(rows):
+    opt = Adam(random_array((rows, 64)))
+    indices = np.random.default_rng(0).integers(0, rows, (100, 1000))
+    grads = [SparseRows(each, random_array((1000, 64))) for each in indices]
+    for grad in grads:
+        opt.step(grad)
+    return opt, grads
+
+
+class Sparse:
+    params = ((10**4, 10**6),)
+    param_names = ("rows",)
+
+    def setup(self, rows):
+        self.opt, self.grads = sparse_case(rows)
+
+    def time_100_steps_of_1000_rows(self, rows):
+        for grad in self.grads:
+            self.opt.step(grad)
+
+
+class MatmulLoop:
+    def setup(self):
+        self.opt, self.grads = warmed_up("AdamW", (10**6,))
+        self.batch, self.weights = random_array((128, 1000)), self.opt.params[0].reshape(1000, 1000)
+
+    def time_100_iterations(self):
+        for _ in range(100):
+            self.batch @ self.weights
+            self.opt.step(self.grads)

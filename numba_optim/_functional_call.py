@@ -1,14 +1,18 @@
 """The functional steps as Python calls them: check the buffers, and run one job."""
 
+import os
 import threading
 from typing import Any
 
+import numpy as np
+
 from . import _targets
 from ._arrays import View, writable_view
+from ._functional_jit import vector_step
 from ._gradients import SparseRows, as_found_inf, as_grad_scale, as_gradient
 from ._kernels import table
 from ._kernels.element import Features
-from ._kernels.scalars import Algorithm
+from ._kernels.scalars import Algorithm, Hyper
 from ._options import as_hyper, beta, non_negative, parse, whole_number
 from ._overlap import Territory
 from ._targets.protocol import Job, Step, Target
@@ -16,6 +20,8 @@ from ._targets.protocol import Job, Step, Target
 INPUTS = {"param": table.PARAM, "exp_avg": table.EXP_AVG, "exp_avg_sq": table.EXP_AVG_SQ}
 OUTPUTS = {"out[0]": table.PARAM_OUT, "out[1]": table.EXP_AVG_OUT, "out[2]": table.EXP_AVG_SQ_OUT}
 OPERANDS = {**INPUTS, **OUTPUTS, "grad": table.GRAD, "half_out": table.HALF_OUT}
+SMALL = 2**15  # elements; from here on a step may use threads, and releases the GIL
+REALS = {np.dtype(name): name for name in ("float32", "float64")}
 
 _local = threading.local()
 
@@ -40,6 +46,9 @@ def take_step(
     if step_size is not None:
         options["step_size"] = non_negative(step_size, "step_size")
     hyper = as_hyper(options, non_negative(lr, "lr"))
+    plain = out is None and half_out is None and grad_scale is None and found_inf is None
+    if plain and _small_step(algorithm, hyper, step, (param, grad, exp_avg, exp_avg_sq)):
+        return
 
     arrays = dict(zip(INPUTS, (param, exp_avg, exp_avg_sq), strict=True))
     if out is not None:
@@ -74,6 +83,26 @@ def take_step(
         operands[OPERANDS[label]] = view
     job = Job(operands, Features.of(hyper), step=step)
     target.run(Step(algorithm, [job], [hyper], grad_scale=scale, found_inf=found))
+
+
+def _small_step(algorithm: Algorithm, hyper: Hyper, step: int, arrays: tuple[Any, ...]) -> bool:
+    """Try the `@njit` form, since planning a step on a small array takes longer than running it."""
+    param = arrays[0]
+    if type(param) is not np.ndarray or param.size >= SMALL or os.environ.get(_targets.SETTING):
+        return False
+    dtype, shape = param.dtype, param.shape
+    for array in arrays:
+        alike = type(array) is np.ndarray and array.dtype == dtype and array.shape == shape
+        if not (alike and array.flags.carray):
+            return False
+    if dtype not in REALS:
+        return False
+    run = vector_step(algorithm, REALS[dtype], Features.of(hyper).l2)
+    try:
+        run(*[array.ravel() for array in arrays], hyper, step)
+    except ValueError:  # they overlap, which the ordinary path explains better
+        return False
+    return True
 
 
 def _check_buffers(views: dict[str, View]) -> None:

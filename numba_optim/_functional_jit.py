@@ -1,5 +1,6 @@
 """The functional steps as a user's `@njit` function sees them."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +14,7 @@ from ._kernels.element import Features, Variant, make_update
 from ._kernels.jit import jitable, specialised
 from ._kernels.memory import Format
 from ._kernels.scalars import Algorithm, Hyper, make_scalars
+from ._targets.compiling import python_function
 from ._targets.cpu_kernels import machine_for
 
 UNUSED = (0,) * (table.OPERANDS - 4)
@@ -68,16 +70,16 @@ def allow_in_njit(
     """Give `function` a compiled form, with the options that come before its `*`."""
 
     def typed(
-        param: Any, grad: Any, exp_avg: Any, exp_avg_sq: Any, step: Any,
-        lr: Any = 1e-3, beta1: Any = 0.9, beta2: Any = 0.999, eps: Any = 1e-8, weight_decay: Any = decay,
+        param: Any, grad: Any, exp_avg: Any, exp_avg_sq: Any, step: Any, lr: Any = 1e-3,
+        beta1: Any = 0.9, beta2: Any = 0.999, eps: Any = 1e-8, weight_decay: Any = decay,
     ) -> Any:  # fmt: skip
         arrays = {"param": param, "grad": grad, "exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}
         _check_types(arrays, step)
-        run = _make_run(list(arrays.values()), algorithm, decoupled)
+        run = _make_run(list(arrays.values()), algorithm, l2=not decoupled)
 
         def compiled(
-            param: Any, grad: Any, exp_avg: Any, exp_avg_sq: Any, step: Any,
-            lr: Any = 1e-3, beta1: Any = 0.9, beta2: Any = 0.999, eps: Any = 1e-8, weight_decay: Any = decay,
+            param: Any, grad: Any, exp_avg: Any, exp_avg_sq: Any, step: Any, lr: Any = 1e-3,
+            beta1: Any = 0.9, beta2: Any = 0.999, eps: Any = 1e-8, weight_decay: Any = decay,
         ) -> Any:  # fmt: skip
             if step < 1:
                 raise ValueError("step must be at least 1: it counts from 1")
@@ -96,16 +98,28 @@ def allow_in_njit(
     overload(function)(typed)
 
 
-def _make_run(arrays: list[Any], algorithm: Algorithm, decoupled: bool) -> Any:
+@functools.cache
+def vector_step(algorithm: Algorithm, real: str, l2: bool) -> Callable[..., None]:
+    """The compiled form for Python to call: `(p, g, m, v, hyper, step)` on contiguous vectors."""
+    run = _make_run([types.Array(getattr(types, real), 1, "C")] * 4, algorithm, l2)
+
+    def step(p: Any, g: Any, m: Any, v: Any, h: Any, t: int) -> None:
+        run(p, g, m, v, Hyper(*h), t)
+
+    arguments = [f"{real}[::1]"] * 4 + [f"UniTuple(float64, {len(Hyper._fields)})", "int64"]
+    return python_function(step, f"void({', '.join(arguments)})", (algorithm.__name__, l2))
+
+
+def _make_run(arrays: list[Any], algorithm: Algorithm, l2: bool) -> Any:
     formats = (*(Format(array.dtype.name) for array in arrays), *[None] * (table.ELEMENT - 4))
     # The options are not known until it runs, so compile in what any value could need.
-    variant = Variant(formats, Features(l2=not decoupled, no_eps=True))
+    variant = Variant(formats, Features(l2=l2, no_eps=True))
     machine, scalars = machine_for(variant), make_scalars(algorithm)
     update, width = make_update(variant, machine), machine.width
     single, same_ndim = variant.real != float64, len({array.ndim for array in arrays}) == 1
     scalar = arrays[0].ndim == 0
 
-    @specialised(arrays, algorithm.__name__, decoupled)
+    @specialised(arrays, algorithm.__name__, l2)
     def run(p: Any, g: Any, m: Any, v: Any, h: Hyper, step: int) -> None:
         if not same_ndim or not p.shape == g.shape == m.shape == v.shape:
             raise ValueError("grad, exp_avg and exp_avg_sq must have the shape of param")

@@ -62,6 +62,16 @@ def test_from_python(put, function, options):
     assert_follows(p, {"step": 7, "exp_avg": m, "exp_avg_sq": v}, reference, 5e-6)
 
 
+@pytest.mark.parametrize("function", NAMES)
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_the_path_for_small_arrays_matches_the_general_one(function, dtype):
+    small, general = buffers(dtype=dtype), buffers(dtype=dtype)
+    for step in range(1, 8):
+        function(*small, step, weight_decay=0.1, maximize=True)
+        function(*general, step, weight_decay=0.1, maximize=True, grad_scale=1)
+    assert bits(small) == bits(general) != bits(buffers(dtype=dtype))
+
+
 def test_16_bit_buffers(put):
     p, g, m, _ = put(buffers(dtype="f2"))
     v, reference = put(np.zeros((5, 9), bfloat16)), Reference("AdamW", p, 0.3)
@@ -178,7 +188,7 @@ def compiled(p, g, m, v, step=1, lr=0.1, beta1=0.9):
 def test_njit_takes_any_layout_and_matches_python_bit_for_bit(lay_out):
     found, expected = buffers(), buffers()
     compiled(*lay_out(*found))
-    adamw_step(*lay_out(*expected), 1, 0.1)
+    adamw_step(*lay_out(*expected), 1, 0.1, grad_scale=1)  # which takes the general path
     assert bits(found) == bits(expected) != bits(buffers())
 
 

@@ -78,7 +78,9 @@ def c_function(function: Any, arguments: int, settings: object = (), parallel: b
 
 
 @functools.cache
-def python_function(function: Any, signature: str) -> Callable[..., Any]:
+def python_function(function: Any, signature: str, settings: object = ()) -> Callable[..., Any]:
     """Compile a function to be called with exactly these types, which skips Numba's dispatch."""
-    entry: Callable[..., Any] = _compile(function, signature, (), no_cfunc_wrapper=True).entry_point
+    entry: Callable[..., Any] = _compile(
+        function, signature, settings, no_cfunc_wrapper=True
+    ).entry_point
     return entry

@@ -172,7 +172,8 @@ def main():
     os.environ["PATH"] += os.pathsep + str(Path(sys.executable).parent)
     torch.set_num_threads(numba.get_num_threads())
     print(
-        f"{numba.get_num_threads()} threads\n\n| Work | numba_optim | Others (their time over ours, quartiles) |\n|---|---|---|"
+        f"{numba.get_num_threads()} threads\n\n| Work | numba_optim | Others (their time over "
+        "ours, quartiles) |\n|---|---|---|"
     )
     against_the_best = {}
     for row, build in ROWS.items():

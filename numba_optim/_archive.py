@@ -114,5 +114,6 @@ def open_archive(path: Path) -> Iterator[Archive]:
             raise
         except Exception as error:  # zipfile, zlib, json and NumPy raise a dozen kinds
             raise CheckpointError(
-                f"{os.fsdecode(path)!r} is damaged, or is not a checkpoint ({error}); use another copy"
+                f"{os.fsdecode(path)!r} is damaged, or is not a checkpoint ({error}); "
+                "use another copy"
             ) from error

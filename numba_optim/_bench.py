@@ -111,13 +111,12 @@ def run(arguments: argparse.Namespace) -> Report:
     start = (random.uniform(-1, 1, arguments.dims) * arguments.lr).astype(dtype)
     gradients = [(random.uniform(-1, 1, arguments.dims) * scale).astype(dtype) for _ in range(2)]
     param, placed = place(start), [place(gradient) for gradient in gradients]
-    given = {"grad_scale": scale, "found_inf": arguments.found_inf} if arguments.amp else {}
-    amp = {key: place(np.array([value], np.float32)) for key, value in given.items()}
-
     opt: Optimizer = OPTIMIZERS[arguments.optimizer](param, target=arguments.target, **options)
     state = opt.state["param"]
 
-    def timed(steps: int) -> float:
+    def timed(steps: int, found_inf: bool = arguments.found_inf) -> float:
+        given = {"grad_scale": scale, "found_inf": found_inf} if arguments.amp else {}
+        amp = {key: place(np.array([value], np.float32)) for key, value in given.items()}
         began = perf_counter()
         for number in range(steps):
             opt.step(placed[number % 2], **amp)
@@ -125,12 +124,13 @@ def run(arguments: argparse.Namespace) -> Report:
             state["step"]  # which waits for the device
         return (perf_counter() - began) / steps
 
-    first_call = timed(1)
-    timed(VERIFIED_STEPS - 1)
+    # Real steps come first even with --found-inf, or a kernel that does nothing would pass.
+    first_call = timed(1, found_inf=False)
+    timed(VERIFIED_STEPS - 1, found_inf=False)
+    if arguments.found_inf:
+        timed(2)
     wide = [_wide(gradient) / scale for gradient in gradients]
-    taken = (
-        [] if arguments.found_inf else [wide[0]] + [wide[n % 2] for n in range(VERIFIED_STEPS - 1)]
-    )
+    taken = [wide[0]] + [wide[number % 2] for number in range(VERIFIED_STEPS - 1)]
     p, m, v = reference(arguments.optimizer, opt.param_groups[0], _wide(start), taken)
     errors = {
         # Rounding a 16-bit parameter is no error of the update, which its master copy holds.

@@ -51,7 +51,7 @@ class PlacedBounds:
         self._placed: dict[DType, list[tuple[Array, View] | None]] = {}
 
     def views(self, param: View, label: str, window: tuple[Shape, int] | None) -> list[View | None]:
-        """Low and high, shaped like `param`: whole, or a `window` into an array of another shape."""
+        """Low and high in the shape of `param`, which may be a `window` into a larger array."""
         if param.dtype not in self._placed:
             self._placed[param.dtype] = [
                 None if bound is None else (bound, upload(self._target, bound))

@@ -69,7 +69,8 @@ def _info() -> None:
             print(f"{package}: not installed")
     threads = numba.get_num_threads()
     print(f"threads: {threads}, layer {numba.threading_layer()}, {SETTING}={threading_mode()}")
-    print(f"target 'cpu' can run: Numba compiles for {processor()[0]}")
+    cpu = f"target 'cpu' can run: Numba compiles for {processor()[0]}"
+    print(_targets.obstacle("cpu") or cpu)
     for name, module in _targets.GPUS.items():
         if problem := _targets.obstacle(name):
             print(problem)

@@ -95,7 +95,7 @@ def _small_step(algorithm: Algorithm, hyper: Hyper, step: int, arrays: tuple[Any
         alike = type(array) is np.ndarray and array.dtype == dtype and array.shape == shape
         if not (alike and array.flags.carray):
             return False
-    if dtype not in REALS:
+    if dtype not in REALS or _targets.obstacle("cpu"):
         return False
     run = vector_step(algorithm, REALS[dtype], Features.of(hyper).l2)
     try:
@@ -116,7 +116,8 @@ def _check_buffers(views: dict[str, View]) -> None:
             raise ValueError(f"only one of {label} and param is on a GPU; move them to one device")
         if (view.dtype.kind == "c") != (param.dtype.kind == "c"):
             raise TypeError(
-                f"{label} is {view.dtype} and param {param.dtype}; both must be real, or both complex"
+                f"{label} is {view.dtype} and param {param.dtype}; "
+                "both must be real, or both complex"
             )
         if label == "half_out" and view.dtype.itemsize != 2:
             raise TypeError(f"half_out is {view.dtype}; it must be float16 or bfloat16")

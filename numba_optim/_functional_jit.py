@@ -11,7 +11,7 @@ from numba.extending import overload
 
 from ._kernels import table
 from ._kernels.element import Features, Variant, make_update
-from ._kernels.jit import jitable, specialised
+from ._kernels.jit import jitable, rename, specialised
 from ._kernels.memory import Format
 from ._kernels.scalars import Algorithm, Hyper, make_scalars
 from ._targets.compiling import python_function
@@ -93,9 +93,9 @@ def allow_in_njit(
             )  # fmt: skip
             run(param, grad, exp_avg, exp_avg_sq, h, int64(step))
 
-        return compiled
+        return rename(compiled, function.__name__)
 
-    overload(function)(typed)
+    overload(function, jit_options={"fastmath": False})(typed)
 
 
 @functools.cache

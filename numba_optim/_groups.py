@@ -159,7 +159,7 @@ class Groups:
         }
 
     def apply_edits(self) -> None:
-        """Adopt what the user has changed in `public`, or raise and keep the options as they are."""
+        """Adopt the user's changes to `public`, or raise and keep the options as they are."""
         try:
             if self.public == self.options:
                 return

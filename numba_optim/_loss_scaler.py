@@ -45,14 +45,15 @@ class LossScaler:
         self._min_scale = number(min_scale, "min_scale")
         self._good_steps = 0
         self._unread: StepResult | None = None  # reading it at once would wait for a GPU
-        for name, value, valid, rule in (
-            ("growth_factor", growth_factor, 1 <= self._growth_factor < math.inf, "finite and at least 1"),
-            ("backoff_factor", backoff_factor, 0 < self._backoff_factor <= 1, "above 0 and at most 1"),
-            ("min_scale", min_scale, 0 < self._min_scale < math.inf, "positive and finite"),
-            ("init_scale", init_scale, self._min_scale <= self._scale < math.inf, "finite and at least min_scale"),
-        ):  # fmt: skip
-            if not valid:
-                raise ValueError(f"{name} is {value!r}; it must be {rule}")
+        if not 1 <= self._growth_factor < math.inf:
+            raise ValueError(f"growth_factor is {growth_factor}; it must be finite and at least 1")
+        if not 0 < self._backoff_factor <= 1:
+            raise ValueError(f"backoff_factor is {backoff_factor}; it must be in (0, 1]")
+        if not 0 < self._min_scale <= self._scale < math.inf:
+            raise ValueError(
+                f"min_scale is {min_scale} and init_scale is {init_scale}; "
+                "they must be finite, with 0 < min_scale <= init_scale"
+            )
 
     @property
     def scale(self) -> float:

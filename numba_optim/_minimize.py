@@ -76,7 +76,7 @@ def minimize(
     """
     gtol = _take_scipy_options(options, gtol)
     progress = bool(options.pop("disp", progress))  # SciPy's name for it
-    maxiter = whole_number(maxiter, "maxiter")
+    maxiter = whole_number(_as_integer(maxiter), "maxiter")
     if not (isinstance(optimizer, type) and issubclass(optimizer, Optimizer)):
         raise TypeError(f"optimizer is {optimizer!r}; it must be a class such as numba_optim.Adam")
     notify = _as_notifier(callback)
@@ -121,6 +121,10 @@ def minimize(
         message=MESSAGES[ending or "maxiter"],
         history={"fun": np.array(losses), "grad_norm": np.array(norms)},
     )
+
+
+def _as_integer(count: Any) -> Any:
+    return int(count) if isinstance(count, float) and count.is_integer() else count  # like 1e4
 
 
 def _take_scipy_options(options: dict[str, Any], gtol: float | None) -> float | None:

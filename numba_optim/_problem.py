@@ -85,7 +85,7 @@ class Problem:
         return rebuild(self._root, leaves)
 
     def evaluate(self) -> Point:
-        """Call the user's functions at the current x. They get copies, and may keep or change them."""
+        """Call the user's functions on copies of the current x, which they may keep or change."""
         x = [array.copy() for array in self._x]
         loss = self._fun(self.as_tree([array.copy() for array in x]), *self._args)
         if self._jac is not True:
@@ -149,13 +149,11 @@ def as_low_high(bounds: Any, x: list[Array]) -> Any:
         return bounds
     shape, size = x[0].shape, x[0].size if len(x) == 1 else None
     if isinstance(bounds, tuple) and len(bounds) == 2:
-        # Two arrays are how NumPy users write (low, high), and not how SciPy users write pairs.
-        if size != 2 or all(isinstance(side, np.ndarray) for side in bounds):
+        if size != 2:
             return bounds
         raise ValueError(
-            "bounds is a tuple of two pairs and x has two elements, so it could be (low, high) or a "
-            "pair for each element; pass a list of pairs, scipy.optimize.Bounds(low, high), or "
-            "(np.array(low), np.array(high))"
+            "bounds is a tuple of two pairs and x has two elements, so it could be (low, high) or "
+            "a pair for each element; pass a list of pairs, or scipy.optimize.Bounds(low, high)"
         )
     if len(bounds) != size:
         raise ValueError(

@@ -91,7 +91,8 @@ def same_keys(found: Any, wanted: Any, what: str) -> None:
     for key in found:
         if key not in wanted:
             raise CheckpointError(
-                f"{what} has {key!r}, which this optimizer lacks; load it into one like the one that saved it"
+                f"{what} has {key!r}, which this optimizer lacks; "
+                "load it into one like the one that saved it"
             )
 
 
@@ -174,7 +175,8 @@ def _prepare_groups(stepper: Stepper, saved: Any, restore: bool) -> Callable[[],
         raise CheckpointError("the saved param_groups must be a list of dicts")
     if [sorted(group.get("params", ())) for group in saved] != members:
         raise CheckpointError(
-            "the state was saved with other parameter groups; make the optimizer with the same groups="
+            "the state was saved with other parameter groups; "
+            "make the optimizer with the same groups="
         )
     if not restore:
         return lambda: None

@@ -58,7 +58,7 @@ def radam_step(
     maximize: bool = False, grad_scale: Any = None, found_inf: Any = None, out: _Out = None,
     half_out: Any = None,
 ) -> None:
-    """One step of `RAdam`. For torch's, pass `decoupled_weight_decay=False, eps_placement="raw"`."""
+    """One step of `RAdam`. torch's has `decoupled_weight_decay=False, eps_placement="raw"`."""
     _take_step("radam_step", _scalars.radam, **locals())
 
 

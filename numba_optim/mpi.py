@@ -183,7 +183,8 @@ class Sharded:
         for gradient, label in zip(gradients, whole.labels, strict=True):
             if gradient and gradient.rows is not None:
                 raise TypeError(
-                    f"the gradient of {label} is SparseRows, which Sharded does not support; pass a dense one"
+                    f"the gradient of {label} is SparseRows, which Sharded does not support; "
+                    "pass a dense one"
                 )
         refuse_overlap(gradients, whole.check(), whole, self._inner._stepper.state_territory)
         return {index: flat(g.values.owner) for index, g in enumerate(gradients) if g}
@@ -314,7 +315,8 @@ class Sharded:
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
-            "a Sharded cannot be pickled or copied, since it spans processes; use state_dict() or save()"
+            "a Sharded cannot be pickled or copied, since it spans processes; "
+            "use state_dict() or save()"
         )
 
     def __repr__(self) -> str:

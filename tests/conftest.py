@@ -42,7 +42,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--require",
         default="",
-        help=f"fail rather than skip without these, comma-separated: {', '.join(PRESENT)}, hip, cuda",
+        help=f"fail, not skip, without these (comma-separated): {', '.join(PRESENT)}, hip, cuda",
     )
 
 

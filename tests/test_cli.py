@@ -73,3 +73,10 @@ def test_bench_refuses(arguments):
     done = run(sys.executable, "-m", "numba_optim", "bench", *arguments.split(), check=False)
     assert (done.returncode, done.stdout) == (2, "")
     assert "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize("skips", [False, True], ids=["never skips", "always skips"])
+def test_bench_fails_a_wrong_skip(skips, monkeypatch):
+    step = Optimizer.step
+    monkeypatch.setattr(Optimizer, "step", lambda *a, **k: step(*a, **{**k, "found_inf": skips}))
+    assert main([*SMALL, "--amp", "--found-inf"]) == 1

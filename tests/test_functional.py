@@ -171,7 +171,7 @@ def test_inside_njit(function, dtype):
     assert_follows(p, {"step": 8, "exp_avg": m, "exp_avg_sq": v}, reference, TOLERANCE[dtype])
 
 
-@numba.njit
+@numba.njit(fastmath=True)  # which must not reach the step
 def compiled(p, g, m, v, step=1, lr=0.1, beta1=0.9):
     adamw_step(p, g, m, v, step, lr, beta1)
 

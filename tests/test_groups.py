@@ -48,8 +48,16 @@ def test_each_group_has_its_own_options_and_edits(backend):
     references = [Reference("Adam", noise(30), 0.1), Reference("Adam", noise(30), 0.1, **own)]
     opt = backend.make(Adam, [noise(30), noise(30)], lr=0.1, groups=[{"params": ["1"], **own}])
     held = list(opt.param_groups)
-    edits = [{}, {}, {"eps": 0.5}, {"weight_decay": 0.1}, {"bounds": (np.full(30, -0.5), None)},
-             {"bounds": (np.full(30, -0.2), None)}, {"bounds": None}, {"betas": [0.1, 0.2]}]  # fmt: skip
+    edits = [
+        {},
+        {},
+        {"eps": 0.5},
+        {"weight_decay": 0.1},
+        {"bounds": (np.full(30, -0.5), None)},
+        {"bounds": (np.full(30, -0.2), None)},
+        {"bounds": None},
+        {"betas": [0.1, 0.2]},
+    ]
     for step, edit in enumerate(edits):
         held[0].update(edit)
         references[0].options.update(edit)

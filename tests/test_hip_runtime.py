@@ -72,7 +72,7 @@ def test_the_skip_is_decided_on_the_device(hip):
     assert cost(lambda: next(scalers).step(opt, grad), hip)["waits"] == 0
 
 
-def test_steps_can_run_far_ahead_of_the_device(hip):
+def test_steps_can_run_far_ahead_of_the_device(hip, caplog):
     opt = DEVICE.make(Adam, np.zeros(3), lr=lambda n: n, betas=(0, 0), eps=0.0)
     opt.step(np.ones(3))
     with hip.defer_cleanup():
@@ -81,6 +81,7 @@ def test_steps_can_run_far_ahead_of_the_device(hip):
             opt.step(np.ones(3))
         assert standin.counts().waits == waits
     assert np.asarray(opt.params).tolist() == [-820] * 3
+    assert not caplog.records
 
 
 def test_the_functional_step_never_waits(hip):

@@ -53,7 +53,7 @@ def test_trees_of_floats_lists_and_arrays():
 
 
 def test_gtol_that_is_not_met_or_met_at_the_start():
-    short = minimize(loss, [0, 0, 0], jac=gradient, gtol=1e-6, maxiter=3)
+    short = minimize(loss, [0, 0, 0], jac=gradient, gtol=1e-6, maxiter=3.0)
     assert (short.success, short.nit) == (False, 3)
     assert "not yet within gtol" in short.message
     done = minimize(loss, GOAL, jac=gradient, gtol=0)
@@ -91,7 +91,7 @@ def test_ambiguous_and_misshapen_bounds():
     with pytest.raises(ValueError, match="3 pairs"):
         solve([(0, 1)] * 3)
     assert solve([(0, 1), (2, 3)]).tolist() == [1, 3]
-    assert solve((np.array([0, 1]), np.array([2, 3]))).tolist() == [2, 3]
+    assert solve(scipy.optimize.Bounds([0, 1], [2, 3])).tolist() == [2, 3]
 
 
 def test_maximize_projects_the_other_way():

@@ -105,12 +105,31 @@ def test_results_do_not_depend_on_the_thread_count():
         for mode, threads in [("serial", 1), ("auto", 5), *(("parallel", n) for n in (1, 2, 3, 5))]:
             os.environ["NUMBA_OPTIM_THREADING"] = mode
             numba.set_num_threads(threads)
-            opt = AdamW(arrays(0), max_grad_norm=1.0, master_weights=False, stochastic_rounding=True)
+            options = dict(master_weights=False, stochastic_rounding=True)
+            opt = AdamW(arrays(0), max_grad_norm=1.0, **options)
             norms = [opt.step(arrays(step % 3)).grad_norm for step in range(15)]
             print(hashlib.sha256(repr((norms, snapshot(opt))).encode()).hexdigest())
     """
     digests = python(source, NUMBA_NUM_THREADS="5").stdout.split()
     assert digests == digests[:1] * 6
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads GNU OpenMP's settings")
+def test_threads_leave_the_users_openmp_settings_alone():
+    source = """
+        import ctypes, numba
+        openmp = ctypes.CDLL("libgomp.so.1")
+        Adam(np.zeros(10**6)).step(np.ones(10**6))
+        print(openmp.omp_get_max_threads(), openmp.omp_get_max_active_levels())
+        print(numba.threading_layer())
+    """
+    settings = layer_settings("omp") or pytest.skip("omp is not installed")
+    assert python(source, OMP_NUM_THREADS="1", **settings).stdout.split() == ["1", "1", "omp"]
+
+
+def test_a_disabled_jit_is_named():
+    done = python(ONE_STEP, check=False, NUMBA_DISABLE_JIT="1")
+    assert "TargetUnavailableError: target 'cpu' cannot run: NUMBA_DISABLE_JIT" in done.stderr
 
 
 def test_a_large_step_releases_the_gil():
@@ -143,7 +162,8 @@ def test_ctrl_c_leaves_whole_steps(backend, sparse):
         grads = backend.put([np.ones_like(p) for p in params])
         if sparse:
             grads[2] = SparseRows([0, 1, 2], np.ones(3, "f4"))
-        opt = backend.make(Adam, params, lr=lambda n: 1.0, betas=(0, 0.5), eps=0, skip_nonfinite=True)
+        options = dict(betas=(0, 0.5), eps=0, skip_nonfinite=True)  # each step moves by 1
+        opt = backend.make(Adam, params, lr=lambda n: 1.0, **options)
         opt.step(grads)
         signal.signal(signal.SIGINT, signal.default_int_handler)
         signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT))
@@ -228,12 +248,14 @@ def test_a_processor_with_no_extensions():
 def test_a_million_steps_do_not_grow():
     source = """
         import resource
-        opt, large = Adam({"w": np.zeros(8)}, lr=lambda n: 1e-3, max_grad_norm=1.0), Adam(np.zeros(2**16))
+        opt = Adam({"w": np.zeros(8)}, lr=lambda n: 1e-3, max_grad_norm=1.0)
+        large = Adam(np.zeros(2**16))
         def train(steps):
             for step in range(steps):
                 opt.step({"w": np.ones(8)})
                 if step % 100 == 0:
-                    opt.step({"w": SparseRows(np.arange(step // 100 % 8), np.ones(step // 100 % 8))})
+                    rows = np.arange(step // 100 % 8)
+                    opt.step({"w": SparseRows(rows, np.ones(rows.size))})
                     large.step(np.ones(2**16))
             return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, sys.getallocatedblocks()
         before, after = train(20_000), train(10**6)

@@ -1,7 +1,7 @@
 """The middle of a step: from the partial sums to the skip, the counts and the scalars.
 
-Worker `first` of `workers` takes every `workers`-th row. A target puts a barrier between
-`sum_rows`, `judge` (one worker only) and `advance`.
+Worker `first` of `workers` takes every `workers`-th row. A target puts barriers between
+`sum_rows`, then `sum_groups` and `judge` (one worker only), and then `advance`.
 """
 
 import functools
@@ -46,17 +46,21 @@ def sum_rows(table: int, first: int, workers: int) -> None:
 
 
 @jitable
-def judge(table: int) -> None:
-    """Find the norms, and skip the step if the gradients are not finite."""
-    header = header_at(table)
-    groups = table + HEADER_BYTES
+def sum_groups(table: int) -> None:
+    header, groups = header_at(table), table + HEADER_BYTES
     for index in range(header.groups):
         group_at(groups + index * GROUP_BYTES).squares = 0.0
-    total = 0.0
     for index in range(header.rows):
         row = row_at(table + header.rows_offset + index * ROW_BYTES)
         group_at(groups + row.group * GROUP_BYTES).squares += row.squares
-        total += row.squares
+
+
+@jitable
+def judge(table: int) -> None:
+    """Find the norm, and skip the step if it is not finite."""
+    header, total = header_at(table), 0.0
+    for index in range(header.groups):
+        total += group_at(table + HEADER_BYTES + index * GROUP_BYTES).squares
     header.norm = math.sqrt(total)
     if not total < math.inf:
         header.skipped = 1

@@ -14,10 +14,10 @@ intrinsic: Callable[[Callable[..., Any]], Any] = extending.intrinsic
 
 def jitable(function: F) -> F:
     """Let compiled code on any target call `function`, inlined."""
-    # No fastmath: it would break the NaN checks, and results would depend on the processor.
-    extending.register_jitable(error_model="numpy", forceinline=True, no_cfunc_wrapper=True)(
-        function
-    )
+    # No fastmath, even from a caller: it would break the NaN checks and change results.
+    extending.register_jitable(
+        error_model="numpy", fastmath=False, forceinline=True, no_cfunc_wrapper=True
+    )(function)
     return function
 
 

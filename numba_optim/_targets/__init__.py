@@ -1,8 +1,11 @@
 """The targets, and the choice among them."""
 
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
+
+import numba
 
 from .._arrays import View
 from .._errors import TargetUnavailableError
@@ -17,8 +20,11 @@ GPUS: dict[str, Any] = {"hip": hip, "cuda": cuda}
 NAMES = ("cpu", *GPUS)
 
 
+@functools.cache  # a failing import is slow, and would be tried again at every functional step
 def obstacle(name: str) -> str | None:
     """Why a target cannot run, or None if it can."""
+    if numba.config.DISABLE_JIT:
+        return f"target {name!r} cannot run: NUMBA_DISABLE_JIT forbids compiling; unset it"
     try:
         if name != "cpu":
             GPUS[name].bind()
@@ -34,7 +40,7 @@ def available_targets() -> list[str]:
     True
     """
     # Importing a GPU package takes seconds, so first look for a sign of its driver.
-    return [n for n in NAMES if n == "cpu" or (GPUS[n].plausible() and not obstacle(n))]
+    return [n for n in NAMES if (n == "cpu" or GPUS[n].plausible()) and not obstacle(n)]
 
 
 def preferences(requested: Any) -> tuple[str, ...]:
@@ -63,13 +69,13 @@ def choose(requested: Any, arrays: Mapping[str, View]) -> tuple[str, int]:
         names += [name] if name != "auto" else list(GPUS) if on_device else ["cpu"]
     obstacles, strangers = [], None
     for name in names:
-        if name == "cpu":
+        if name != "cpu" and "cpu" in names and not on_device and not GPUS[name].plausible():
+            continue  # a machine with no GPU should not pay for importing a GPU package
+        if problem := obstacle(name):
+            obstacles.append(problem)
+        elif name == "cpu":
             if not on_device:
                 return name, 0
-        elif "cpu" in names and not on_device and not GPUS[name].plausible():
-            continue  # a machine with no GPU should not pay for importing a GPU package
-        elif problem := obstacle(name):
-            obstacles.append(problem)
         else:
             binding: Binding = GPUS[name].bind()
             filled = [view for view in on_device.values() if view.size]

@@ -13,6 +13,11 @@ class Binding(NamedTuple):
     device_of: Callable[[int], int]  # the number of the device that holds an address
     native_float16: bool
 
+    def finished(self, event: Any) -> bool:
+        """`event.query()`, without the error that Numba logs whenever the answer is no."""
+        runtime = self.driver.binding
+        return bool(runtime.cuEventQuery(event.handle)[0] == runtime.CUresult.CUDA_SUCCESS)
+
 
 def unavailable(name: str, cause: object, needs: str) -> TargetUnavailableError:
     return TargetUnavailableError(

@@ -66,17 +66,12 @@ class Program:
         return verdict(self.memory, self.step.measure, self.step.on_overflow)
 
     def share_sums(self, combine: Callable[[Array], Array]) -> None:
-        """Measure now, and let `combine` replace the sums of squares, which come in slot order."""
+        """Measure now, and let `combine` replace the groups' sums of squares."""
         _start(self.address, cpu_kernels.sum_kernel(), cpu_kernels.runner(False), 1)
-        rows = np.ndarray(
-            len(self.table.slots), table.ROW.dtype, self.memory, self.table.rows_offset
+        groups = np.ndarray(
+            len(self.step.hypers), table.GROUP.dtype, self.memory, table.HEADER_BYTES
         )
-        order = np.argsort(self.table.slots)
-        # Put each group's total in one row: ranks may order their rows, and so their sums, differently.
-        groups, combined = rows["group"][order], combine(rows["squares"][order])
-        rows["squares"] = 0.0
-        for group in np.unique(groups):
-            rows["squares"][np.argmax(rows["group"] == group)] = combined[groups == group].sum()
+        groups["squares"] = combine(groups["squares"].copy())
         np.ndarray((), table.HEADER.dtype, self.memory)["measured"] = 1
 
 

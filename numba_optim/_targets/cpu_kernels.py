@@ -152,6 +152,7 @@ def decide_kernel(algorithm: Algorithm, measuring: bool) -> int:
         if measuring:
             if header_at(table).measured == 0:
                 decide.sum_rows(table, 0, 1)
+                decide.sum_groups(table)
             decide.judge(table)
         advance(table, 0, 1)
         return 1
@@ -161,10 +162,11 @@ def decide_kernel(algorithm: Algorithm, measuring: bool) -> int:
 
 @functools.cache
 def sum_kernel() -> int:
-    """Stands in for `decide_kernel` to stop a step once its rows are measured."""
+    """Stands in for `decide_kernel` to stop a step once its groups are measured."""
 
     def sum_only(table: int) -> int:
         decide.sum_rows(table, 0, 1)
+        decide.sum_groups(table)
         return 0
 
     return c_function(sum_only, 1)

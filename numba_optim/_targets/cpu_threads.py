@@ -4,6 +4,10 @@ No size threshold can decide it. Threads lose when a core is taken, and when the
 the BLAS threads of the user's next matmul, where the cost lands outside the step.
 """
 
+import contextlib
+import ctypes
+import functools
+import importlib
 import os
 import sys
 import threading
@@ -46,6 +50,21 @@ def _note_fork() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_note_fork)
+
+
+@functools.cache
+def _threaded_runner() -> int:
+    """Start Numba's threads, and put back the two OpenMP settings that starting them overwrites."""
+    settings = []
+    # The pool's module leads to the OpenMP library that it is linked to, if there is one.
+    with contextlib.suppress(ImportError, OSError, AttributeError):
+        openmp = ctypes.CDLL(importlib.import_module("numba.np.ufunc.omppool").__file__)
+        settings.append((openmp.omp_set_num_threads, openmp.omp_get_max_threads()))
+        settings.append((openmp.omp_set_max_active_levels, openmp.omp_get_max_active_levels()))
+    numba.get_num_threads()
+    for restore, value in settings:
+        restore(value)
+    return runner(True)
 
 
 def threading_mode() -> str:
@@ -139,7 +158,8 @@ class Threads:
             self._chooser.record(last[1] - last[0], began - last[1])
         if (self.mode == "parallel" or self._chooser.threaded) and not _launching.locked():
             with _launching:
-                status = start(*arguments, runner(True), min(self._most, numba.get_num_threads()))
+                threaded = _threaded_runner()
+                status = start(*arguments, threaded, min(self._most, numba.get_num_threads()))
         else:
             status = start(*arguments, runner(False), 1)
         if status == 0:

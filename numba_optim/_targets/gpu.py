@@ -1,14 +1,14 @@
 """The GPU target, for either vendor."""
 
-import weakref
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from .._arrays import Array, View
 from .._guards import uninterrupted
-from .._kernels.table import HEADER_BYTES, NORM, NOTHING
+from .._kernels.table import GRAD, HEADER_BYTES, NORM, NOTHING
 from .._result import SKIPPED, TAKEN, StepResult, deferred
 from .binding import Binding
 from .gpu_kernels import decide_source, measure_source, update_source
@@ -17,6 +17,8 @@ from .gpu_queue import Flight, Queue, Report, with_room
 from .gpu_staging import Staging
 from .planning import Table, plan
 from .protocol import Step
+
+Launch = tuple[Any, int, tuple[int, ...]]  # a kernel, its blocks and its arguments
 
 
 def device_holding(binding: Binding, view: View) -> int | None:
@@ -39,23 +41,15 @@ def device_for(binding: Binding, arrays: Mapping[str, View]) -> int:
     return int(next(iter(places)) if places else binding.api.get_current_device().id)  # type: ignore[arg-type]
 
 
-def _finish(queue: Queue, device: Any) -> None:
-    """Pinned memory must outlive the copies that use it."""
-    if queue.flying:
-        with device:
-            queue.flying[-1].event.synchronize()
-
-
 class Gpu:
     def __init__(self, binding: Binding, device: int) -> None:
         self.name, self._binding, self._number = binding.name, binding, device
-        self._queue = Queue(binding.api)
+        self._queue = Queue(binding, binding.api.gpus[device])
         self._memory = GpuMemory(binding, device, self._queue.wait)
         self.zeros, self.read = self._memory.zeros, self._memory.read
         self.download: Callable[[View], Array] | None = self._memory.read
         self._buffers: dict[str, View] = {}
         self._steps: int | None = None  # counts[0], while the host can tell without asking
-        weakref.finalize(self, _finish, self._queue, self._memory.device).atexit = False
 
     def write(self, view: View, values: Array) -> None:
         self._steps = None
@@ -87,7 +81,7 @@ class Gpu:
         return self._buffers[purpose]
 
     def run(self, step: Step) -> StepResult:
-        with self._memory.device:
+        with self._queue.lock, self._memory.device:
             # First all that can fail: allocating and compiling.
             staging = Staging(step.jobs)
             block = self._buffer("block", staging.size)
@@ -100,74 +94,65 @@ class Gpu:
             staging.pack(flight.block)
             on_device = isinstance(step.grad_scale, View) or isinstance(step.found_inf, View)
             undecided = on_device or step.measure != NOTHING
+            report = flight.report = Report(self._queue, flight, step) if undecided else None
 
+            driver = self._binding.driver
             with uninterrupted():
-                stream, others = self._join_streams(step, flight)
-                driver = self._binding.driver
-                if staging.size:
-                    driver.host_to_device(block.owner, flight.block, staging.size, stream)
-                driver.host_to_device(place.owner, flight.table, len(table.content), stream)
-                for kernel, blocks, arguments in launches:
-                    launch(kernel, blocks, stream, *arguments)
-                if undecided:
-                    driver.device_to_host(flight.table, place.owner, HEADER_BYTES, stream)
+                with self._in_order(step, flight) as stream:
+                    if staging.size:
+                        driver.host_to_device(block.owner, flight.block, staging.size, stream)
+                    driver.host_to_device(place.owner, flight.table, len(table.content), stream)
+                    for kernel, blocks, arguments in launches:
+                        launch(kernel, blocks, stream, *arguments)
+                    if undecided:
+                        driver.device_to_host(flight.table, place.owner, HEADER_BYTES, stream)
+                    if staging.returning:
+                        driver.device_to_host(flight.block, block.owner, staging.returning, stream)
+                if self._steps is not None:
+                    self._steps = None if undecided else self._steps + (not step.found_inf)
                 if staging.returning:
-                    driver.device_to_host(flight.block, block.owner, staging.returning, stream)
-                flight.event.record(stream)
-                for other in others:
-                    flight.event.wait(other)
-                report = flight.report = (
-                    Report(flight, step, self._memory.device) if undecided else None
-                )
-                self._queue.flying.append(flight)
-                known = self._steps is not None and not undecided
-                self._steps = self._steps + (not step.found_inf) if known else None  # type: ignore[operator]
-                if staging.returning:
-                    flight.event.synchronize()
+                    self._queue.wait()
                     staging.unpack(flight.block)
-                    self._queue.land_finished()
         return deferred(report) if report else SKIPPED if step.found_inf else TAKEN
 
-    def _launches(
-        self, step: Step, table: Table, address: int
-    ) -> list[tuple[Any, int, tuple[int, ...]]]:
-        scale, found = step.grad_scale, step.found_inf
+    def _launches(self, step: Step, table: Table, address: int) -> list[Launch]:
+        scale, found, binding = step.grad_scale, step.found_inf, self._binding
         scale_at = (scale.address, scale.dtype.itemsize) if isinstance(scale, View) else (0, 0)
         found_at = (0, 0, 0)
         if isinstance(found, View):
             found_at = (found.address, found.dtype.itemsize, int(found.dtype.kind == "f"))
         measures, updates = [], []
-        for variant, *extent in table.batches:
-            chunks = extent[-1]
-            if chunks and step.measure != NOTHING:
-                kernel = compiled(
-                    self._binding, measure_source, variant.for_measuring(), step.measure >= NORM
-                )
-                measures.append((kernel, chunks, (address, *extent, *scale_at)))
-            if chunks:
-                updates.append(
-                    (compiled(self._binding, update_source, variant), chunks, (address, *extent))
-                )
-        decide = compiled(self._binding, decide_source, step.algorithm)
+        for batch in (batch for batch in table.batches if batch.chunks):
+            arguments = (address, *batch[1:])
+            if step.measure != NOTHING:
+                settings = batch.variant.for_measuring(), step.measure >= NORM
+                measure = compiled(binding, measure_source, *settings)
+                measures.append((measure, batch.chunks, (*arguments, *scale_at)))
+            update = compiled(binding, update_source, batch.variant)
+            updates.append((update, batch.chunks, arguments))
+        decide = compiled(binding, decide_source, step.algorithm)
         return [*measures, (decide, 1, (address, *scale_at, *found_at)), *updates]
 
-    def _join_streams(self, step: Step, flight: Flight) -> tuple[Any, list[Any]]:
-        """Take the first array's stream, and queue it behind the others' work and the last step."""
-        foreign = [view for job in step.jobs for view in job.operands[: 2 if step.counts else None]]
-        handles = dict.fromkeys(
+    @contextlib.contextmanager
+    def _in_order(self, step: Step, flight: Flight) -> Iterator[Any]:
+        """Give the first array's stream, and order the work on it with the other streams'."""
+        # An optimizer's other operands are its own, and follow its steps from stream to stream.
+        foreign = slice(GRAD + 1 if step.counts else None)
+        views = [view for job in step.jobs for view in job.operands[foreign]]
+        first, *rest = dict.fromkeys(
             view.stream
-            for view in (*foreign, step.grad_scale, step.found_inf)
+            for view in (*views, step.grad_scale, step.found_inf)
             if isinstance(view, View) and view.on_device
-        )
-        first, *rest = handles or (0,)
-        stream, others = (
-            self._memory.stream(first),
-            [self._memory.stream(handle) for handle in rest],
-        )
+        ) or (0,)
+        stream, *others = map(self._memory.stream, (first, *rest))
         if self._queue.flying and first != self._memory.last_stream:
             self._queue.flying[-1].event.wait(stream)
         for other in others:
             flight.event.record(other)
             flight.event.wait(stream)
         self._memory.last_stream = first
-        return stream, others
+        yield stream
+        flight.event.record(stream)
+        for other in others:
+            flight.event.wait(other)
+        self._queue.flying.append(flight)

@@ -172,6 +172,7 @@ def decide_source(binding: Binding, algorithm: Algorithm) -> Any:
                 if read_byte(found + byte) & (0xFF ^ sign) != 0:
                     header.skipped = 1
             if header.measure != NOTHING:
+                decide.sum_groups(table)
                 decide.judge(table)
         api.syncthreads()
         advance(table, thread, THREADS)

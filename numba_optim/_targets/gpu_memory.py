@@ -138,8 +138,8 @@ class GpuMemory:
         both = np.concatenate([offsets.ravel().view(BYTE), raw])
         staged = self.allocate(both.size)
         staged.owner.copy_to_device(both)
-        launch(
-            compiled(self._binding, gpu_kernels.scatter_source), -(-view.size // THREADS), self.stream(0),
-            view.address, staged.address, staged.address + offsets.nbytes, view.size, view.dtype.itemsize,
-        )  # fmt: skip
-        self.stream(0).synchronize()
+        scatter = compiled(self._binding, gpu_kernels.scatter_source)
+        addresses = view.address, staged.address, staged.address + offsets.nbytes
+        blocks = -(-view.size // THREADS)
+        launch(scatter, blocks, self.stream(0), *addresses, view.size, view.dtype.itemsize)
+        self.stream(0).synchronize()  # before `staged` is freed

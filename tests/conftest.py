@@ -30,7 +30,7 @@ def installed(*modules):
 
 
 PRESENT = {
-    "peers": lambda: installed("torch", "optax", "sklearn"),
+    "peers": lambda: installed("torch", "optax", "sklearn", "keras", "transformers"),
     "examples": lambda: installed("autograd", "matplotlib", "sklearn", "tqdm"),
     "mpi": lambda: installed("mpi4py") and shutil.which("mpiexec"),
     "standin": standin.runtime,

@@ -1,10 +1,10 @@
-"""Parity with the real torch, optax and scikit-learn, where the variants differ most."""
+"""Parity with the real libraries that the manual names, where the variants differ most."""
 
 import numpy as np
 import pytest
 from helpers import assert_close, noise
 
-from numba_optim import Adam, AdamW, LossScaler, RAdam, SparseRows, schedules
+from numba_optim import Adam, AdamW, LossScaler, RAdam, SparseRows, TransformersAdamW, schedules
 
 pytestmark = pytest.mark.peers
 STEPS = 12
@@ -93,6 +93,36 @@ def test_scikit_learn():
     assert_close(opt.params, params[0], 1e-11)
     assert_close(opt.state["param"]["exp_avg_sq"], theirs.vs[0], 1e-12)
     assert np.abs(ours(Adam).params - params[0]).max() > 0.1
+
+
+@pytest.mark.parametrize(("optimizer", "options"), [(Adam, {}), (AdamW, {"weight_decay": 0.004})])
+def test_keras(optimizer, options, monkeypatch, tmp_path):
+    monkeypatch.setenv("KERAS_BACKEND", "jax")
+    monkeypatch.setenv("KERAS_HOME", str(tmp_path))
+    import keras
+
+    p, theirs = keras.Variable(noise(60)), getattr(keras.optimizers, optimizer.__name__)(0.5)
+    for grad in gradients("f4"):
+        theirs.apply([keras.ops.array(grad)], [p])
+    # Keras takes 1 − β2^t in float32, which leaves it four or five digits.
+    opt = ours(optimizer, "f4", eps=1e-7, eps_placement="raw", **options)
+    assert_close(opt.params, p.numpy(), 5e-5)
+    assert np.abs(ours(optimizer, "f4", eps=1e-7, **options).params - p.numpy()).max() > 0.1
+
+
+@pytest.mark.parametrize("options", [{}, {"weight_decay": 0.3}, {"correct_bias": False}])
+def test_hugging_face(torch, options):
+    from transformers import optimization
+
+    p = torch.from_numpy(noise(60, "f8"))
+    theirs = optimization.AdamW([p], lr=0.5, no_deprecation_warning=True, **options)
+    for grad in gradients():
+        p.grad = torch.from_numpy(grad)
+        theirs.step()
+    opt = ours(TransformersAdamW, eps=1e-6, **options)
+    assert_close(opt.params, p.numpy(), 1e-11)
+    for entry, value in opt.state["param"].items():
+        assert_close(value, theirs.state[p][entry], 1e-11)
 
 
 def test_grad_scaler_and_clip_grad_norm(torch):

@@ -124,7 +124,8 @@ def race(steps, rounds, seconds=0.2):
     for name, step in steps.items():
         seconds_per_step(step, 1)
         once = seconds_per_step(step, 1)
-        once = seconds_per_step(step, 20) if once < 0.05 else once
+        if once < 0.05:  # the least of several, since early steps may compile or start threads
+            once = min(seconds_per_step(step, 10) for _ in range(5))
         counts[name] = max(1, round(seconds / once))
     times = {name: [] for name in steps}
     for number in range(rounds):

@@ -156,6 +156,10 @@ def test_the_chooser_notices_rare_stalls_and_changes_and_ignores_noise():
     assert threaded > 0.7 * len(gaps)
 
 
+def test_threads_that_keep_losing_are_tried_ever_less():
+    assert simulate(lambda n, threaded: (6.0 if threaded else 0.5, 1.0), steps=20_000) < 1.01
+
+
 def test_a_misspelt_threading_setting(monkeypatch):
     monkeypatch.setenv("NUMBA_OPTIM_THREADING", "yes")
     with pytest.raises(ValueError, match="NUMBA_OPTIM_THREADING is 'yes'"):

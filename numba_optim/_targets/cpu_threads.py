@@ -25,6 +25,7 @@ ELEMENTS_PER_THREAD = 2**14  # a few microseconds of work: less cannot repay wak
 STARTS_THREADED = 2**22  # milliseconds of work: here threads rarely lose
 SAMPLES = 5  # timed steps on each side of a comparison, after one that is discarded
 PATIENCE = 50  # steps run the better way for this many times what the worse way cost
+MOST_BACKOFF = 8  # each trial that threads lose in a row doubles that, up to this factor
 STEP, GAP = range(2)  # the two times in a sample
 SHORTEST_WAIT, LONGEST_WAIT = 40, 5000  # steps between trials
 
@@ -85,6 +86,7 @@ class Chooser:
         self._samples: dict[bool, list[tuple[float, float]]] = {False: [], True: []}
         self._serial_time = 0.0  # unknown at first
         self._credit = 0.0  # what threads have saved lately
+        self._backoff = 1
 
     def record(self, step: float, gap: float) -> None:
         """Note how long a step took, and how long the user's code then ran until the next."""
@@ -130,7 +132,9 @@ class Chooser:
             self._switch(threaded)
         # Threads can slow the whole loop, while a serial trial only slows its own steps.
         stride = self._serial_time + (0.0 if threaded else self._median(False, GAP))
-        wait = PATIENCE * loss / max(stride, 1e-9)
+        wait = PATIENCE * self._backoff * loss / max(stride, 1e-9)
+        # A lost trial costs more than its timed steps show, since the threads go on spinning.
+        self._backoff = 1 if threaded else min(2 * self._backoff, MOST_BACKOFF)
         self._on_trial, self._left = False, int(min(max(wait, SHORTEST_WAIT), LONGEST_WAIT))
 
     def _switch(self, threaded: bool) -> None:

@@ -33,7 +33,8 @@ PRESENT = {
     "peers": lambda: installed("torch", "optax", "sklearn", "keras", "transformers"),
     "examples": lambda: installed("autograd", "matplotlib", "sklearn", "tqdm"),
     "mpi": lambda: installed("mpi4py") and shutil.which("mpiexec"),
-    "standin": standin.runtime,
+    "standin": standin.target,
+    "amdgpu": lambda: standin.target() == "hip",
     "ptx": lambda: installed("numba_cuda"),
 }
 
@@ -66,7 +67,7 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_report_header():
-    note = " (hip is the stand-in runtime)" if standin.runtime() else ""
+    note = f" ({standin.target()} is the stand-in runtime)" if standin.target() else ""
     return f"targets under test: {', '.join(numba_optim.available_targets())}{note}"
 
 

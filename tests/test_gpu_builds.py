@@ -10,7 +10,7 @@ from gpu_kernel_list import KERNELS
 from helpers import ROOT, run
 
 
-@pytest.mark.standin
+@pytest.mark.amdgpu
 @pytest.mark.parametrize("architecture", ["gfx90a", "gfx942", "gfx1100", "gfx1201"])
 def test_amd_code_objects(architecture):
     report = json.loads(

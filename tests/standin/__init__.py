@@ -1,9 +1,10 @@
-"""The Python half of the stand-in HIP runtime: it turns a kernel's AMDGPU IR into host code.
+"""The Python half of the stand-in GPU runtime: it turns a kernel's IR into host code.
 
-numba-hip compiles each kernel to a real code object and launches it through `runtime.c`, which
-asks this module for something that it can run.
+numba-hip or numba-cuda compiles each kernel to a real code object and launches it through
+`runtime.c`, which asks this module for something that it can run.
 """
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -17,8 +18,12 @@ HOST_FUNCTIONS = {
     "llvm.amdgcn.workgroup.id.x": "standin_block",
     "llvm.amdgcn.workitem.id.x": "standin_thread",
     "llvm.amdgcn.s.barrier": "standin_barrier",
+    "llvm.nvvm.read.ptx.sreg.ctaid.x": "standin_block",
+    "llvm.nvvm.read.ptx.sreg.tid.x": "standin_thread",
+    "llvm.nvvm.barrier0": "standin_barrier",
 }
-bitcode_of = {}  # by code object
+bitcode_of = {}  # by AMD code object
+_modules_of = {}  # by the name of an NVIDIA kernel
 _engines = []
 
 
@@ -32,15 +37,22 @@ class Counts(ctypes.Structure):
 
 
 @functools.cache
-def runtime():
-    """The loaded stand-in, or None if ROCM_PATH does not hold one."""
-    path = Path(os.environ.get("ROCM_PATH", ""), "lib", "libamdhip64.so")
-    library = ctypes.CDLL(str(path)) if path.is_absolute() and path.exists() else None
-    return library if hasattr(library, "standin_counts") else None
+def _find():
+    rocm = Path(os.environ.get("ROCM_PATH", "/"), "lib", "libamdhip64.so")
+    for name, path in (("hip", str(rocm)), ("cuda", "libcuda.so.1")):
+        with contextlib.suppress(OSError):
+            if hasattr(library := ctypes.CDLL(path), "standin_counts"):
+                return name, library
+    return None, None
+
+
+def target():
+    """The target whose runtime is the stand-in, if ROCM_PATH or LD_LIBRARY_PATH leads to one."""
+    return _find()[0]
 
 
 def counts():
-    return Counts.in_dll(runtime(), "standin_counts")
+    return Counts.in_dll(_find()[1], "standin_counts")
 
 
 def _for_host(text):
@@ -48,19 +60,29 @@ def _for_host(text):
     text = re.sub(r',? addrspace\(\d+\)|amdgpu_kernel | syncscope\("[\w-]+"\)', "", text)
     text = re.sub(r'"target-(cpu|features)"="[^"]*"', "nounwind", text)
     text = text.replace("addrspacecast ", "bitcast ")
+    text = re.sub(r'@"?__nv_(\w+)"?', r"@\1", text)  # the C library has the same functions
     for intrinsic, function in HOST_FUNCTIONS.items():
-        text = text.replace(f"@{intrinsic}(", f"@{function}(")
+        text = re.sub(rf'@"?{intrinsic}"?\(', f"@{function}(", text)
     return text
+
+
+def _kernel_in(image):
+    """The kernel's name, and the IR of its modules."""
+    if target() == "cuda":
+        return image.decode(), _modules_of[image.decode()]
+    from numba.hip.util import llvmutils
+
+    text = llvmutils.to_ir(bitcode_of[image]).decode()
+    return re.search(r'amdgpu_kernel void @"?([\w.$]+)', text)[1], [text]
 
 
 @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.POINTER(ctypes.c_void_p))
 def _build(image, size, address):
-    from numba.hip.util import llvmutils
-
     try:
-        text = llvmutils.to_ir(bitcode_of[ctypes.string_at(image, size)]).decode()
-        name = re.search(r'amdgpu_kernel void @"?([\w.$]+)', text)[1]
-        module = llvm.parse_assembly(_for_host(text))
+        name, texts = _kernel_in(ctypes.string_at(image, size))
+        module, *others = (llvm.parse_assembly(_for_host(text)) for text in texts)
+        for other in others:
+            module.link_in(other)
         module.triple = llvm.get_process_triple()
         types = [str(argument.type) for argument in module.get_function(name).arguments]
         assert set(types) == {"i64"}, f"the stand-in passes only int64 arguments, not {types}"
@@ -80,11 +102,7 @@ def _build(image, size, address):
     return len(types)
 
 
-@functools.cache
-def connect():
-    """Make launches work, if the stand-in is the runtime. Returns whether it is."""
-    if runtime() is None:
-        return False
+def _watch_hip():
     from numba.hip.util import comgrutils
 
     compile_bitcode = comgrutils.compile_bc
@@ -95,10 +113,31 @@ def connect():
         return result
 
     comgrutils.compile_bc = remembering
+
+
+def _watch_cuda():
+    from numba.cuda.codegen import CUDACodeLibrary
+
+    get_cubin = CUDACodeLibrary.get_cubin
+
+    def remembering(library, *arguments, **options):
+        _modules_of[library._entry_name] = library.llvm_strs
+        return get_cubin(library, *arguments, **options)
+
+    CUDACodeLibrary.get_cubin = remembering
+
+
+@functools.cache
+def connect():
+    """Make launches work, if the stand-in is the runtime. Returns whether it is."""
+    name, runtime = _find()
+    if name is None:
+        return False
+    {"hip": _watch_hip, "cuda": _watch_cuda}[name]()
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     for function in HOST_FUNCTIONS.values():
-        llvm.add_symbol(function, ctypes.cast(getattr(runtime(), function), ctypes.c_void_p).value)
-    hook = ctypes.c_void_p.in_dll(runtime(), "standin_build")
+        llvm.add_symbol(function, ctypes.cast(getattr(runtime, function), ctypes.c_void_p).value)
+    hook = ctypes.c_void_p.in_dll(runtime, "standin_build")
     hook.value = ctypes.cast(_build, ctypes.c_void_p).value
     return True

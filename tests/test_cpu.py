@@ -156,8 +156,17 @@ def test_the_chooser_notices_rare_stalls_and_changes_and_ignores_noise():
     assert threaded > 0.7 * len(gaps)
 
 
-def test_threads_that_keep_losing_are_tried_ever_less():
-    assert simulate(lambda n, threaded: (6.0 if threaded else 0.5, 1.0), steps=20_000) < 1.01
+@pytest.mark.parametrize("with_threads", [0.25, 6.0])
+def test_the_way_that_keeps_losing_is_tried_ever_less(with_threads):
+    assert simulate(lambda n, threaded: (with_threads if threaded else 0.5, 0.1), 50_000) < 1.015
+
+
+@pytest.mark.parametrize("start", [5000, 5300, 5600])
+def test_slower_user_code_ends_a_long_wait(start):
+    def cost(n, threaded):
+        return (0.6 if threaded else 1.0), (0.0 if n < start else 12.0 if threaded else 5.0)
+
+    assert simulate(cost, steps=start + 1000) < 1.05
 
 
 def test_a_misspelt_threading_setting(monkeypatch):

@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import functools
 import importlib
+import math
 import os
 import sys
 import threading
@@ -25,7 +26,7 @@ ELEMENTS_PER_THREAD = 2**14  # a few microseconds of work: less cannot repay wak
 STARTS_THREADED = 2**22  # milliseconds of work: here threads rarely lose
 SAMPLES = 5  # timed steps on each side of a comparison, after one that is discarded
 PATIENCE = 50  # steps run the better way for this many times what the worse way cost
-MOST_BACKOFF = 8  # each trial that threads lose in a row doubles that, up to this factor
+MOST_BACKOFF = 8  # each verdict that repeats the last doubles that, up to this factor
 STEP, GAP = range(2)  # the two times in a sample
 SHORTEST_WAIT, LONGEST_WAIT = 40, 5000  # steps between trials
 
@@ -86,7 +87,9 @@ class Chooser:
         self._samples: dict[bool, list[tuple[float, float]]] = {False: [], True: []}
         self._serial_time = 0.0  # unknown at first
         self._credit = 0.0  # what threads have saved lately
+        self._verdict: bool | None = None
         self._backoff = 1
+        self._long_gap = math.inf  # the user's code has changed if it keeps taking this long
 
     def record(self, step: float, gap: float) -> None:
         """Note how long a step took, and how long the user's code then ran until the next."""
@@ -104,6 +107,8 @@ class Chooser:
                 if self._credit < -SAMPLES * self._serial_time:
                     self._settle(threaded=False, loss=-self._credit)
                     return
+                if gap > self._long_gap and self._sorted(True, GAP)[0] > self._long_gap:
+                    self._left, self._verdict = 0, None  # threads may be the cause, so look now
         if self._left > 0:
             return
         if self._on_trial:
@@ -132,9 +137,11 @@ class Chooser:
             self._switch(threaded)
         # Threads can slow the whole loop, while a serial trial only slows its own steps.
         stride = self._serial_time + (0.0 if threaded else self._median(False, GAP))
+        # A trial costs more than its timed steps show: caches refill, and threads go on spinning.
+        self._backoff = min(2 * self._backoff, MOST_BACKOFF) if threaded == self._verdict else 1
+        self._verdict = threaded
+        self._long_gap = 1.5 * self._median(True, GAP) + stride if threaded else math.inf
         wait = PATIENCE * self._backoff * loss / max(stride, 1e-9)
-        # A lost trial costs more than its timed steps show, since the threads go on spinning.
-        self._backoff = 1 if threaded else min(2 * self._backoff, MOST_BACKOFF)
         self._on_trial, self._left = False, int(min(max(wait, SHORTEST_WAIT), LONGEST_WAIT))
 
     def _switch(self, threaded: bool) -> None:

@@ -99,6 +99,10 @@ ROWS = {
         "torch SparseAdam": make.sparse(10**6, peer=True),
         "table of 10^4 rows": make.sparse(10**4),
     },
+    "200 arrays, with changing Nones": lambda: {
+        OURS: make.changing_nones([1000] * 200),
+        "torch fused": make.changing_nones([1000] * 200, peer=True),
+    },
     "new process, warm cache": lambda: {
         OURS: new_process(FIRST_STEP),
         "torch fused": new_process(TORCH_FIRST_STEP),
@@ -150,7 +154,7 @@ def draw(ratios, path):
     bars = axes.barh(list(ratios), values - 1, left=1, color=np.where(values >= 1, "C0", "C3"))
     axes.bar_label(bars, [f"{value:.2f}×" for value in values], padding=3)
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(xscale="log", xlim=(min(0.9, values.min() * 0.7), values.max() * 1.5))
+    axes.set(xscale="log", xlim=(min(0.9, values.min() * 0.55), values.max() * 2.2))
     ticks = [
         tick
         for tick in (0.5, 1, 2, 5, 10, 20, 50)

@@ -40,6 +40,24 @@ def ours(shapes, name="AdamW", dtype="float32", threading="auto", scaled=False, 
     return with_params(lambda turn: opt.step(grads[turn]), params)
 
 
+def changing_nones(shapes, peer=False):
+    """A different eighth of the arrays has no gradient at each step, as with routed experts."""
+    params, (grads, _) = data(shapes)
+    if peer:
+        params, grads = ([torch.from_numpy(a) for a in arrays] for arrays in (params, grads))
+    opt = torch.optim.AdamW(params, fused=True) if peer else numba_optim.AdamW(params)
+    supply = itertools.cycle(
+        [None if k % 8 == idle else grad for k, grad in enumerate(grads)] for idle in range(8)
+    )
+
+    def torch_step(turn):
+        for tensor, grad in zip(params, next(supply), strict=True):
+            tensor.grad = grad
+        opt.step()
+
+    return torch_step if peer else lambda turn: opt.step(next(supply))
+
+
 def ours_after_zero_gradients(shapes, idle_steps):
     params, grads = data(shapes)
     opt, zeros = numba_optim.AdamW(params), [[np.full_like(p, 0) for p in params] for _ in grads]

@@ -1,0 +1,68 @@
+"""The manual's code runs, its links lead somewhere, and its reference leaves nothing out."""
+
+import doctest
+import importlib
+import inspect
+import re
+import sys
+
+import pytest
+from helpers import OPTIMIZERS, ROOT, run
+
+import numba_optim
+from numba_optim import functional, schedules
+
+PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+NEEDS = {"guide.md": pytest.mark.examples, "gpu.md": pytest.mark.standin, "mpi.md": pytest.mark.mpi}
+
+
+def text(name):
+    return PAGES[name].read_text(encoding="utf-8")
+
+
+def code(name):
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", text(name), re.MULTILINE | re.DOTALL))
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=NEEDS.get(name, ())) for name in PAGES if code(name)]
+)
+def test_code(name, tmp_path):
+    assert "assert " in code(name), "a page must check its own results"
+    script = tmp_path / "page.py"
+    script.write_text(f"import standin\nstandin.connect()\n{code(name)}", encoding="utf-8")
+    launcher = ["mpiexec", "-n", 2] if name == "mpi.md" else []
+    run(*launcher, sys.executable, script, cwd=tmp_path)
+
+
+@pytest.mark.parametrize(
+    "module",
+    sorted(
+        ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+        for path in ROOT.glob("numba_optim/**/*.py")
+        if b">>> " in path.read_bytes()
+    ),
+)
+def test_docstrings(module):
+    failed, attempted = doctest.testmod(importlib.import_module(module))
+    assert attempted
+    assert not failed
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_links(name):
+    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", text(name)):
+        target = PAGES[name].parent / (path or name)
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", text(target.name), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_reference_names_everything():
+    names = {*numba_optim.__all__, *functional.__all__, *schedules.__all__}
+    names |= {name for name in dir(numba_optim.Optimizer) if not name.startswith("_")}
+    steps = [getattr(functional, name) for name in functional.__all__]
+    for function in (*OPTIMIZERS, *steps, numba_optim.minimize, numba_optim.LossScaler):
+        names |= set(inspect.signature(function).parameters)
+    assert names <= set(re.findall(r"\w+", text("reference.md")))

@@ -1,7 +1,7 @@
 """Nested dicts, lists and tuples: their shape, and the names of their leaves."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 MAX_DEPTH = 100
@@ -44,23 +44,24 @@ def outline(tree: Any, is_leaf: Callable[[Any], bool] = lambda value: False) -> 
 def match(root: Node, tree: Any, what: str) -> list[Any]:
     """The leaves of `tree`, in the order of the outline. None stands for all that is below it."""
     leaves: list[Any] = []
-
-    def visit(node: Node, value: Any) -> None:
-        children = node.children
-        if children is None:
-            leaves.append(value)
-        elif value is None:
-            leaves.extend(None for _ in node.leaves())
-        else:
-            problem = _difference(node, children, value)
-            if problem:
-                place = "" if node is root else f" at {node.name!r}"
-                raise ValueError(f"{what}{place}: {problem}")
-            for key, child in children.items():
-                visit(child, value[key])
-
-    visit(root, tree)
+    _collect(root, tree, leaves, root, what)
     return leaves
+
+
+# Not a closure: a recursive one is a cycle, and would keep the arrays until garbage is collected.
+def _collect(node: Node, value: Any, leaves: list[Any], root: Node, what: str) -> None:
+    children = node.children
+    if children is None:
+        leaves.append(value)
+    elif value is None:
+        leaves.extend(None for _ in node.leaves())
+    else:
+        problem = _difference(node, children, value)
+        if problem:
+            place = "" if node is root else f" at {node.name!r}"
+            raise ValueError(f"{what}{place}: {problem}")
+        for key, child in children.items():
+            _collect(child, value[key], leaves, root, what)
 
 
 def _difference(node: Node, children: dict[Any, Node], value: Any) -> str | None:
@@ -77,19 +78,15 @@ def _difference(node: Node, children: dict[Any, Node], value: Any) -> str | None
     return None
 
 
-def rebuild(root: Node, leaves: Sequence[Any]) -> Any:
+def rebuild(root: Node, leaves: Iterable[Any]) -> Any:
     """A new tree of the same shape and container types, with other leaves."""
-    supply = iter(leaves)
-
-    def visit(node: Node) -> Any:
-        if node.children is None:
-            return next(supply)
-        values = {key: visit(child) for key, child in node.children.items()}
-        if isinstance(node.value, tuple):
-            return getattr(node.value, "_make", tuple)(values.values())
-        container = copy.copy(node.value)
-        for key, value in values.items():
-            container[key] = value
-        return container
-
-    return visit(root)
+    supply = iter(leaves)  # which the recursion shares, since iter(supply) is supply
+    if root.children is None:
+        return next(supply)
+    values = {key: rebuild(child, supply) for key, child in root.children.items()}
+    if isinstance(root.value, tuple):
+        return getattr(root.value, "_make", tuple)(values.values())
+    container = copy.copy(root.value)
+    for key, value in values.items():
+        container[key] = value
+    return container

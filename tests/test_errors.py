@@ -264,6 +264,18 @@ def test_a_mapping_cannot_be_closed_under_a_parameter():
     assert opt.params[0] < 0
 
 
+@pytest.mark.parametrize("sparse", [False, True])
+def test_a_gradient_is_released_without_the_garbage_collector(backend, sparse, request):
+    request.addfinalizer(gc.enable)
+    for compiled in (False, True):  # compiling leaves garbage that holds its callers' frames
+        opt, grad = backend.make(Adam, [noise(3)], max_grad_norm=1.0), backend.put(noise(3))
+        watcher = weakref.ref(grad)
+        gc.disable()
+        opt.step([SparseRows([0, 1, 2], grad) if sparse else grad])
+        del grad
+        assert watcher() is None or not compiled
+
+
 def test_no_gradient_is_kept_or_read_again():
     opt, twin = Adam(noise(2**16)), Adam(noise(2**16))
     for step in range(4):

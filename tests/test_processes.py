@@ -206,6 +206,7 @@ def test_an_install_with_nowhere_to_cache(install):
 
 def test_the_cache_is_shared_reused_and_never_stale(install):
     cache = {"cwd": install, "NUMBA_CACHE_DIR": str(install / "cache")}
+    cache["PYTHONDONTWRITEBYTECODE"] = "1"  # Python's own cache would miss the edit below
     source = f"""
         from numba.core import event
         with event.install_recorder("numba:compile") as recorder:
@@ -247,7 +248,7 @@ def test_a_processor_with_no_extensions():
 @posix
 def test_a_million_steps_do_not_grow():
     source = """
-        import resource
+        import gc, resource
         opt = Adam({"w": np.zeros(8)}, lr=lambda n: 1e-3, max_grad_norm=1.0)
         large = Adam(np.zeros(2**16))
         def train(steps):
@@ -257,6 +258,7 @@ def test_a_million_steps_do_not_grow():
                     rows = np.arange(step // 100 % 8)
                     opt.step({"w": SparseRows(rows, np.ones(rows.size))})
                     large.step(np.ones(2**16))
+            gc.collect()
             return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, sys.getallocatedblocks()
         before, after = train(20_000), train(10**6)
         print(after[0] / before[0], after[1] - before[1])

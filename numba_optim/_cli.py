@@ -5,7 +5,7 @@ import json
 import math
 import platform
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from importlib import metadata
 
 import numba
@@ -60,22 +60,22 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _info() -> Iterator[str]:
-    yield (f"numba_optim {__version__}, Python {platform.python_version()}, {platform.platform()}")
+def _info() -> None:
+    print(f"numba_optim {__version__}, Python {platform.python_version()}, {platform.platform()}")
     for package in ("numpy", "numba", "llvmlite", "ml_dtypes", "numba-hip", "numba-cuda", "mpi4py"):
         try:
-            yield f"{package}: {metadata.version(package)}"
+            print(f"{package}: {metadata.version(package)}")
         except metadata.PackageNotFoundError:
-            yield f"{package}: not installed"
+            print(f"{package}: not installed")
     threads = numba.get_num_threads()
-    yield (f"threads: {threads}, layer {numba.threading_layer()}, {SETTING}={threading_mode()}")
+    print(f"threads: {threads}, layer {numba.threading_layer()}, {SETTING}={threading_mode()}")
     cpu = f"target 'cpu' can run: Numba compiles for {processor()[0]}"
-    yield _targets.obstacle("cpu") or cpu
+    print(_targets.obstacle("cpu") or cpu)
     for name, module in _targets.GPUS.items():
         if problem := _targets.obstacle(name):
-            yield problem
+            print(problem)
         else:
-            yield (f"target {name!r} can run: {len(module.bind().api.gpus)} device(s) found")
+            print(f"target {name!r} can run: {len(module.bind().api.gpus)} device(s) found")
 
 
 def _print_report(report: _bench.Report) -> None:
@@ -95,7 +95,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
     try:
         if arguments.command == "info":
-            print("\n".join(_info()))  # at once, so that `| head` breaks no pipe
+            _info()
             return 0
         report = _bench.run(arguments)
     except (TargetUnavailableError, ValueError, MemoryError) as error:

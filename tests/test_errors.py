@@ -267,13 +267,14 @@ def test_a_mapping_cannot_be_closed_under_a_parameter():
 @pytest.mark.parametrize("sparse", [False, True])
 def test_a_gradient_is_released_without_the_garbage_collector(backend, sparse, request):
     request.addfinalizer(gc.enable)
-    for compiled in (False, True):  # compiling leaves garbage that holds its callers' frames
+    # The GPU compilers leave garbage that holds their callers' frames.
+    for exempt in (backend.target != "cpu", False):
         opt, grad = backend.make(Adam, [noise(3)], max_grad_norm=1.0), backend.put(noise(3))
         watcher = weakref.ref(grad)
         gc.disable()
         opt.step([SparseRows([0, 1, 2], grad) if sparse else grad])
         del grad
-        assert watcher() is None or not compiled
+        assert watcher() is None or exempt
 
 
 def test_no_gradient_is_kept_or_read_again():

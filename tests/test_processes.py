@@ -248,7 +248,7 @@ def test_a_processor_with_no_extensions():
 @posix
 def test_a_million_steps_do_not_grow():
     source = """
-        import gc, resource
+        import resource
         opt = Adam({"w": np.zeros(8)}, lr=lambda n: 1e-3, max_grad_norm=1.0)
         large = Adam(np.zeros(2**16))
         def train(steps):
@@ -258,7 +258,6 @@ def test_a_million_steps_do_not_grow():
                     rows = np.arange(step // 100 % 8)
                     opt.step({"w": SparseRows(rows, np.ones(rows.size))})
                     large.step(np.ones(2**16))
-            gc.collect()
             return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, sys.getallocatedblocks()
         before, after = train(20_000), train(10**6)
         print(after[0] / before[0], after[1] - before[1])

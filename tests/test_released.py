@@ -1,0 +1,66 @@
+"""What a release has saved keeps loading, and resumes as it would have in that release."""
+
+import pickle
+
+import numpy as np
+import pytest
+import released
+from helpers import OPTIMIZERS, ROOT, assert_close, bits
+
+from numba_optim import Adam, CheckpointError, LossScaler, StepResult
+
+FOLDER = ROOT / "tests" / "data" / "released_0.1"
+
+
+def unpickle(name):
+    return pickle.loads((FOLDER / f"{name}.pickle").read_bytes())
+
+
+@pytest.mark.parametrize("source", ["checkpoint", "state dict", "pickle"])
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_an_optimizer_resumes(backend, optimizer, source):
+    kept = unpickle(optimizer.__name__)
+    opt = pickle.loads(kept["pickle"])
+    if source == "checkpoint":
+        opt = released.make(optimizer, seed=9, target=backend.target)
+        opt.load(FOLDER / f"{optimizer.__name__}.npz")
+    elif source == "state dict":
+        params, opt = opt.params, released.make(optimizer, seed=9, target=backend.target)
+        for name in ("w", "wide", "z"):
+            opt.params[name][...] = params[name]
+        for ours, theirs in zip(opt.params["halves"], params["halves"], strict=True):
+            ours[...] = theirs
+        opt.load_state_dict(kept["state_dict"])
+    assert (type(opt), opt.steps) == (optimizer, released.SAVED_AT)
+    released.train(opt, range(released.SAVED_AT, released.RESUMED_TO))
+
+    expected, state = kept["resumed"], opt.state_dict()["state"]
+    if opt.target == "cuda":  # NVIDIA's compiler fuses multiplies with adds
+        for name in ("w", "wide", "z"):
+            assert_close(opt.params[name], expected["params"][name], 1e-5)
+    else:
+        assert bits([opt.params, state]) == bits([expected["params"], expected["state"]])
+
+
+def test_a_scaler_resumes():
+    others, loaded = unpickle("others"), LossScaler()
+    loaded.load_state_dict(others["scaler state"])
+    for scaler in (others["scaler"], loaded):
+        assert scaler.scale == 32
+        scaler.step(Adam(np.zeros(1)), [1.0])
+        assert scaler.scale == 64
+
+
+def test_schedules_and_results():
+    others = unpickle("others")
+    assert [[lr(n) for n in (0, 2, 20)] for lr in others["schedules"]] == [
+        [0.05, 0.1, 0.01], [1, 0.5, 0], [1, 0.25, 0.25**10], [3, 2, 1], [0.5, 1.5, 2],
+    ]  # fmt: skip
+    assert others["schedules"][0] == released.schedule()
+    result = others["minimize"]
+    assert (result.nit, result.history["fun"][0], result.fun) == (3, 5, result.x @ result.x)
+    assert others["step result"] == StepResult(True, 2.0)
+    assert type(others["error"]) is CheckpointError
+    opt = Adam(np.zeros(2), lr=1.0)
+    opt.step(others["rows"])
+    assert opt.params.round(6).tolist() == [0, -1]

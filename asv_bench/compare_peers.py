@@ -1,9 +1,6 @@
 """Time numba_optim beside its peers, print a table, and draw the chart.
 
 Usage: python asv_bench/compare_peers.py [--only WORD ...] [--rounds N] [--chart FILE]
-
-Every round times each contestant of a row in turn, so a noisy machine slows all of them alike.
-A figure is the median over the rounds of the ratio within a round.
 """
 
 import argparse
@@ -12,7 +9,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import contestants as make
@@ -20,6 +16,7 @@ import numba
 import numpy as np
 import torch
 from benchmarks.resources import FIRST_STEP
+from racing import duration, race
 
 OURS, LARGE, MILLION = "numba_optim", [2**25], [(1000, 1000)]
 PEERS = {
@@ -112,38 +109,6 @@ ROWS = {
         "torch fused": new_process(TORCH_FIRST_STEP),
     },
 }
-
-
-def seconds_per_step(step, count):
-    began = time.perf_counter()
-    for turn in range(count):
-        step(turn & 1)
-    getattr(step, "finish", lambda: None)()
-    return (time.perf_counter() - began) / count
-
-
-def race(steps, rounds, seconds=0.2):
-    """Each contestant's mean step time in each round."""
-    counts = {}
-    for name, step in steps.items():
-        seconds_per_step(step, 1)
-        once = seconds_per_step(step, 1)
-        if once < 0.05:  # the least of several, since early steps may compile or start threads
-            once = min(seconds_per_step(step, 10) for _ in range(5))
-        counts[name] = max(1, round(seconds / once))
-    times = {name: [] for name in steps}
-    for number in range(rounds):
-        for name in list(steps)[:: 1 if number % 2 else -1]:
-            time.sleep(0.03)  # until the last contestant's threads have stopped spinning
-            if counts[name] > 1:
-                seconds_per_step(steps[name], 2)
-            times[name].append(seconds_per_step(steps[name], counts[name]))
-    return {name: np.array(each) for name, each in times.items()}
-
-
-def duration(seconds):
-    unit, factor = ("s", 1) if seconds >= 1 else ("ms", 1e3) if seconds >= 1e-3 else ("µs", 1e6)
-    return f"{seconds * factor:.3g} {unit}"
 
 
 def draw(ratios, path):

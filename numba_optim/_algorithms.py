@@ -1,25 +1,19 @@
-"""The optimizers: each is a function of `_kernels.scalars` and its own options."""
+"""The optimizers: each is a rule from `_kernels.scalars`, and the options that name it."""
 
 from typing import Any, Unpack
 
 from ._kernels import scalars
-from ._optimizer import Optimizer
-from ._options import (
+from ._model.options import (
     AdamOptions,
     AdamWOptions,
     LearningRate,
     RAdamOptions,
     TransformersAdamWOptions,
 )
+from ._optimizer import Optimizer
 
 
-class Adam(
-    Optimizer,
-    algorithm=scalars.adam,
-    decoupled_weight_decay=False,
-    eps_placement="corrected",
-    amsgrad=False,
-):
+class Adam(Optimizer, rule=scalars.adam):
     """Adam, the same as `torch.optim.Adam`. Weight decay is added to the gradient.
 
         m = β1·m + (1−β1)·g        v = β2·v + (1−β2)·g²
@@ -40,9 +34,7 @@ class Adam(
         super().__init__(params, lr, **options)
 
 
-class AdamW(
-    Optimizer, algorithm=scalars.adam, weight_decay=1e-2, eps_placement="corrected", amsgrad=False
-):
+class AdamW(Optimizer, rule=scalars.adam):
     """Adam with decoupled weight decay, the same as `torch.optim.AdamW`.
 
         p = (1 − lr·weight_decay)·p − lr · (m / (1−β1^t)) / (√(v / (1−β2^t)) + eps)
@@ -62,9 +54,7 @@ class AdamW(
         super().__init__(params, lr, **options)
 
 
-class RAdam(
-    Optimizer, algorithm=scalars.radam, decoupled_weight_decay=True, eps_placement="corrected"
-):
+class RAdam(Optimizer, rule=scalars.radam):
     """Rectified Adam: momentum alone while ρ ≤ 5, then Adam's step times r.
 
         ρ∞ = 2/(1−β2) − 1        ρ = ρ∞ − 2t·β2^t / (1−β2^t)
@@ -88,7 +78,7 @@ class RAdam(
         super().__init__(params, lr, **options)
 
 
-class TransformersAdamW(Optimizer, algorithm=scalars.transformers_adamw, correct_bias=True):
+class TransformersAdamW(Optimizer, rule=scalars.transformers_adamw):
     """The AdamW of Hugging Face Transformers and MIOpen, which decays after the update.
 
         p = (1 − lr·weight_decay) · (p − lr · √(1−β2^t)/(1−β1^t) · m / (√v + eps))

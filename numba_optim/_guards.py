@@ -1,4 +1,4 @@
-"""Keeping a change whole against other threads, `fork` and Ctrl-C."""
+"""Keeping a change whole against other threads, `fork` and signal handlers."""
 
 import contextlib
 import os
@@ -6,14 +6,16 @@ import signal
 import threading
 import weakref
 from collections.abc import Iterator
-from typing import Any
+from types import FrameType
 
-_locks: "weakref.WeakSet[Any]" = weakref.WeakSet()
+from numba.core.compiler_lock import global_compiler_lock
+
+_locks: "weakref.WeakSet[threading.RLock]" = weakref.WeakSet()
 _registry = threading.RLock()
-_held: list[Any] = []
+_held: "list[threading.RLock]" = []
 
 
-def fork_safe_lock() -> Any:
+def fork_safe_lock() -> "threading.RLock":
     """A lock that `fork` waits for, so that a child inherits neither it nor half a step."""
     lock = threading.RLock()
     with _registry:
@@ -24,6 +26,7 @@ def fork_safe_lock() -> Any:
 def _before_fork() -> None:
     # A thread that holds one lock may be waiting for another, so never wait while holding any.
     while True:
+        global_compiler_lock.acquire()  # a child could never compile if it inherited this one
         _registry.acquire()
         for lock in list(_locks):
             if not lock.acquire(blocking=False):
@@ -40,6 +43,7 @@ def _after_fork() -> None:
     while _held:
         _held.pop().release()
     _registry.release()
+    global_compiler_lock.release()
 
 
 if hasattr(os, "register_at_fork"):
@@ -47,19 +51,37 @@ if hasattr(os, "register_at_fork"):
         before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork
     )
 
+_SIGNALS = sorted(map(int, signal.valid_signals()))
+
 
 @contextlib.contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Hold Ctrl-C back until the block has ended."""
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield
-        return
-    arrived: list[Any] = []
-    signal.signal(signal.SIGINT, lambda *details: arrived.append(details))
+    """Hold back every signal handler that is written in Python until the block has ended.
+
+    A handler may raise or save at any line. It must not find half a change, and its exception
+    must not land where a library would swallow it or take it for one of its own.
+    """
+    main = threading.current_thread() is threading.main_thread()  # no other thread runs them
+    handlers = {n: h for n in _SIGNALS if callable(h := signal.getsignal(n))} if main else {}
+    arrived: dict[int, FrameType | None] = {}
+    holding = True
+
+    def defer(number: int, frame: FrameType | None) -> None:
+        if holding:
+            arrived[number] = frame
+        else:  # another handler raised before this one was put back
+            signal.signal(number, handlers[number])
+            handlers[number](number, frame)
+
     try:
+        for number in handlers:
+            signal.signal(number, defer)
         yield
     finally:
-        signal.signal(signal.SIGINT, handler)
-        if arrived:
-            handler(*arrived[0])
+        holding = False
+        with contextlib.ExitStack() as late:  # so that all run, even if one raises
+            for number, frame in reversed(arrived.items()):
+                late.callback(handlers[number], number, frame)
+            for number, handler in handlers.items():
+                if signal.getsignal(number) is defer:
+                    signal.signal(number, handler)

@@ -6,16 +6,18 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from ._base.values import number, whole_number
+from ._engine.binder import DETECT
 from ._errors import CheckpointError
-from ._options import number, whole_number
+from ._io.state_dict import FORMAT, same_keys
+from ._members import Members
 from ._result import StepResult
-from ._state_dict import FORMAT, same_keys
 
 LARGEST_SCALE = float(np.finfo(np.float32).max)
 
 
 class Steps(Protocol):
-    def _step_if_finite(self, grads: Any, grad_scale: float) -> StepResult: ...
+    def step(self, grads: Any, *, grad_scale: Any, found_inf: Any) -> StepResult: ...
 
 
 class LossScaler:
@@ -70,9 +72,9 @@ class LossScaler:
 
     def step(self, opt: Steps, grads: Any) -> StepResult:
         """Unscale the gradients and step, or skip if any overflowed; then adjust the scale."""
-        if not hasattr(opt, "_step_if_finite"):
+        if not isinstance(opt, Members):
             raise TypeError(f"opt is a {type(opt).__name__}; it must be a numba_optim optimizer")
-        self._unread = result = opt._step_if_finite(grads, self.scale)
+        self._unread = result = opt.step(grads, grad_scale=self.scale, found_inf=DETECT)
         return result
 
     def state_dict(self) -> dict[str, Any]:

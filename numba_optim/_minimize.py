@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from ._algorithms import Adam
-from ._arrays import Array
+from ._base.arrays import Array
+from ._base.values import non_negative, whole_number
 from ._optimizer import Optimizer
-from ._options import non_negative, whole_number
-from ._problem import Problem
+from ._tools.problem import Problem
 
 MESSAGES = {
     "gtol": "the projected gradient is within gtol",

@@ -41,11 +41,13 @@ class StepResult:
         return f"StepResult(skipped={self.skipped}, grad_norm={self.grad_norm})"
 
 
-def deferred(fetch: Callable[[], Outcome]) -> StepResult:
+class Deferred(StepResult):
     """A result that calls `fetch` when it is first read."""
-    result = StepResult()
-    result._outcome = fetch
-    return result
+
+    __slots__ = ()
+
+    def __init__(self, fetch: Callable[[], Outcome]) -> None:
+        self._outcome = fetch
 
 
 TAKEN = StepResult(skipped=False)

@@ -19,14 +19,22 @@ On `found_inf`, `out` and `half_out` receive the old values.
 
 from typing import Any, Literal
 
-from ._functional_call import take_step as _take_step
-from ._functional_jit import allow_in_njit as _allow_in_njit
+from ._engine.functional import Function as _Function
+from ._engine.functional_jit import allow_in_njit as _allow_in_njit
 from ._kernels import scalars as _scalars
 
 __all__ = ["adam_step", "adamw_step", "radam_step", "transformers_adamw_step"]
 
 _Placement = Literal["corrected", "raw"]
 _Out = tuple[Any, Any, Any] | None
+_adam = _Function("adam_step", _scalars.adam, "decoupled_weight_decay", "eps_placement").take_step
+_adamw = _Function("adamw_step", _scalars.adam, "eps_placement").take_step
+_radam = _Function(
+    "radam_step", _scalars.radam, "decoupled_weight_decay", "eps_placement"
+).take_step
+_transformers_adamw = _Function(
+    "transformers_adamw_step", _scalars.transformers_adamw, "correct_bias", "step_size"
+).take_step
 
 # fmt: off
 
@@ -38,7 +46,9 @@ def adam_step(
     half_out: Any = None,
 ) -> None:
     """One step of `Adam`."""
-    _take_step("adam_step", _scalars.adam, **locals())
+    options = beta1, beta2, eps, weight_decay, maximize, decoupled_weight_decay, eps_placement
+    buffers = param, grad, exp_avg, exp_avg_sq
+    _adam(buffers, step, lr, options, grad_scale, found_inf, out, half_out)
 
 
 def adamw_step(
@@ -48,7 +58,9 @@ def adamw_step(
     found_inf: Any = None, out: _Out = None, half_out: Any = None,
 ) -> None:
     """One step of `AdamW`."""
-    _take_step("adamw_step", _scalars.adam, **locals())
+    options = beta1, beta2, eps, weight_decay, maximize, eps_placement
+    buffers = param, grad, exp_avg, exp_avg_sq
+    _adamw(buffers, step, lr, options, grad_scale, found_inf, out, half_out)
 
 
 def radam_step(
@@ -59,7 +71,9 @@ def radam_step(
     half_out: Any = None,
 ) -> None:
     """One step of `RAdam`. torch's has `decoupled_weight_decay=False, eps_placement="raw"`."""
-    _take_step("radam_step", _scalars.radam, **locals())
+    options = beta1, beta2, eps, weight_decay, maximize, decoupled_weight_decay, eps_placement
+    buffers = param, grad, exp_avg, exp_avg_sq
+    _radam(buffers, step, lr, options, grad_scale, found_inf, out, half_out)
 
 
 def transformers_adamw_step(
@@ -72,7 +86,9 @@ def transformers_adamw_step(
 
     `step_size` replaces lr·√(1−β2^t)/(1−β1^t), while the decay still uses `lr`.
     """
-    _take_step("transformers_adamw_step", _scalars.transformers_adamw, **locals())
+    options = beta1, beta2, eps, weight_decay, maximize, correct_bias, step_size
+    buffers = param, grad, exp_avg, exp_avg_sq
+    _transformers_adamw(buffers, step, lr, options, grad_scale, found_inf, out, half_out)
 
 # fmt: on
 

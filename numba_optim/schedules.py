@@ -5,58 +5,63 @@
 [0.5, 1.0, 1.0, 0.854, 0.5, 0.146, 0.0, 0.0]
 """
 
-import bisect
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ._options import non_negative as _rate
-from ._options import whole_number as _count
+from ._base.values import non_negative as _rate
+from ._base.values import whole_number as _count
+from ._kernels import rates as _rates
+from ._model.schedule import Programmable as _Programmable
 
 __all__ = ["cosine", "exponential", "linear", "piecewise", "warmup"]
 
+_KINDS = {"linear": _rates.LINEAR, "cosine": _rates.COSINE, "exponential": _rates.EXPONENTIAL}
+
 
 @dataclass(frozen=True, repr=False)
-class _Schedule:
+class _Schedule(_Programmable):
     kind: str
     arguments: tuple[Any, ...]
     steps: int | None = None
 
+    @functools.cached_property
+    def program(self) -> tuple[float, ...] | None:
+        if self.kind == "piecewise":
+            boundaries, (first, *values) = self.arguments
+            pairs = itertools.chain(*zip(boundaries, values, strict=True))
+            return _rates.PIECEWISE, len(boundaries), first, *pairs
+        if self.kind != "warmup":
+            return _KINDS[self.kind], self.steps or 0, *self.arguments
+        (lr,) = self.arguments
+        inner = lr.program if isinstance(lr, _Schedule) else None if callable(lr) else _constant(lr)
+        return inner and (_rates.WARMUP, self.steps or 0, *inner)
+
     def __call__(self, n: int) -> float:
-        return float(_FORMULAS[self.kind](n, self.steps, *self.arguments))
+        steps = self.steps or 0
+        program = self.program or (
+            _rates.WARMUP,
+            steps,
+            *_constant(self.arguments[0](max(n - steps, 0))),
+        )
+        try:
+            return float(_rates.rate_at(program, n))
+        except OverflowError:
+            return math.inf
+
+    def __reduce__(self) -> tuple[type["_Schedule"], tuple[Any, ...]]:
+        return _Schedule, (self.kind, self.arguments, self.steps)
 
     def __repr__(self) -> str:
         steps = "" if self.steps is None else f", steps={self.steps}"
         return f"{self.kind}({', '.join(map(repr, self.arguments))}{steps})"
 
 
-def _blend(start: float, end: float, fraction: float) -> float:
-    return start * (1.0 - fraction) + end * fraction  # exact at both ends, and never negative
-
-
-def _exponential(n: int, steps: int, start: float, rate: float) -> float:
-    try:
-        return start * math.pow(rate, n / steps)
-    except OverflowError:
-        return math.inf if start else 0.0
-
-
-def _warmup(n: int, steps: int, lr: Any) -> Any:
-    rate = lr(max(n - steps, 0)) if callable(lr) else lr
-    return rate * (n + 1) / steps if n < steps else rate
-
-
-_FORMULAS: dict[str, Callable[..., Any]] = {
-    "linear": lambda n, steps, start, end: _blend(start, end, min(n / steps, 1.0)),
-    "cosine": lambda n, steps, start, end: _blend(
-        start, end, (1.0 - math.cos(math.pi * min(n / steps, 1.0))) / 2.0
-    ),
-    "exponential": _exponential,
-    "piecewise": lambda n, _, boundaries, values: values[bisect.bisect_right(boundaries, n)],
-    "warmup": _warmup,
-}
+def _constant(lr: float) -> tuple[float, ...]:
+    return _rates.CONSTANT, 0, lr
 
 
 def linear(start: float, end: float, *, steps: int) -> Callable[[int], float]:

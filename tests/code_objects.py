@@ -10,8 +10,8 @@ from pathlib import Path
 import standin
 from gpu_kernel_list import KERNELS
 
-from numba_optim._targets import hip
-from numba_optim._targets.gpu_memory import compiled
+from numba_optim._targets.gpu import hip
+from numba_optim._targets.gpu.kernels import Dialect
 
 
 def element_loop(lines):
@@ -58,7 +58,8 @@ def facts(code_object):
 if __name__ == "__main__":
     assert standin.connect(), "ROCM_PATH must hold the stand-in runtime"
     report = {}
-    for name, recipe in KERNELS.items():
-        compiled(hip.bind(), *recipe)
-        report[name] = facts(list(standin.bitcode_of)[-1])
+    vendor = hip.bind()
+    for name, (source, *settings) in KERNELS.items():
+        code, _ = vendor.build(source(Dialect(vendor.api, vendor.native_float16), *settings), 0)
+        report[name] = facts(code)
     print(json.dumps(report))

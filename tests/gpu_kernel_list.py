@@ -1,42 +1,51 @@
 """One kernel of every kind, between them using every feature and format."""
 
 from numba_optim._kernels import scalars
-from numba_optim._kernels.element import Features, Variant
-from numba_optim._kernels.memory import Format
-from numba_optim._targets import gpu_kernels
+from numba_optim._kernels.formats import Format
+from numba_optim._kernels.operands import OPERANDS
+from numba_optim._kernels.scalars import STOCHASTIC, STRIDED
+from numba_optim._kernels.variant import Variant
+from numba_optim._targets.gpu import kernels
 
-F64, F32, F16, BF16 = map(Format, ("float64", "float32", "float16", "bfloat16"))
-BOUND = Format("float32", uniform=True)
-ALL = Features(*[True] * len(Features._fields))
+F64, F32, F16, BF16, I32 = map(Format, ("float64", "float32", "float16", "bfloat16", "int32"))
+C64, BOUND = Format("float32", complex=True), Format("float32", uniform=True)
+NAMES = [operand.name for operand in OPERANDS]
 
 
-def variant(*formats, **options):
-    return Variant((*formats, *[None] * (12 - len(formats))), **options)
+def variant(*first, features=0, **named):
+    formats = {**dict(enumerate(first)), **{NAMES.index(k): v for k, v in named.items()}}
+    return Variant.of(formats, features)
 
 
 PLAIN = variant(F32, F32, F32, F32)
+OUTPUTS = {"out[0]": F64, "out[1]": F64, "out[2]": F64, "half_out": F16}
 UPDATES = {
     "float32": PLAIN,
-    "float16 with master weights": variant(F16, F16, F32, F32, None, F32),
-    "bfloat16, stochastic": variant(*[BF16] * 4, features=Features(stochastic=True)),
+    "float16 with master weights": variant(F16, F16, F32, F32, master=F32),
+    "bfloat16, stochastic": variant(*[BF16] * 4, number=I32, features=STOCHASTIC),
     "float64": variant(*[F64] * 4),
-    "every option": variant(F16, BF16, F16, BF16, BF16, F32, BOUND, F32, features=ALL),
-    "strided": variant(
-        Format("float32", swapped=True), F64, F32, F32, strided=True, real_gradient=True
+    "every option": variant(
+        F16,
+        BF16,
+        F16,
+        BF16,
+        BF16,
+        master=F32,
+        low=BOUND,
+        high=F32,
+        number=I32,
+        features=STRIDED - 1,
     ),
-    "outputs": variant(*[F64] * 4, *[None] * 4, *[F64] * 3, F16),
+    "strided": variant(C64._replace(swapped=True), F64, C64, C64, features=STRIDED),
+    "outputs": variant(*[F64] * 4, **OUTPUTS),
 }
 KERNELS = {
-    **{f"update: {name}": (gpu_kernels.update_source, each) for name, each in UPDATES.items()},
-    "norm": (gpu_kernels.measure_source, PLAIN.for_measuring(), True),
-    "finite check, strided": (
-        gpu_kernels.measure_source,
-        UPDATES["strided"].for_measuring(),
-        False,
-    ),
+    **{f"update: {name}": (kernels.update_source, each) for name, each in UPDATES.items()},
+    "norm": (kernels.measure_source, PLAIN.for_measuring(), True),
+    "finite check, strided": (kernels.measure_source, UPDATES["strided"].for_measuring(), False),
     **{
-        f"decide: {algorithm.__name__}": (gpu_kernels.decide_source, algorithm)
-        for algorithm in (scalars.adam, scalars.radam, scalars.transformers_adamw)
+        f"decide: {rule.__name__}": (kernels.decide_source, rule)
+        for rule in (scalars.adam, scalars.radam, scalars.transformers_adamw)
     },
-    "scatter": (gpu_kernels.scatter_source,),
+    "scatter": (kernels.scatter_source,),
 }

@@ -9,13 +9,14 @@ import pytest
 from helpers import OPTIMIZERS, assert_close, bfloat16, bits, noise, snapshot
 from mpi4py import MPI
 
-from numba_optim import Adam, AdamW, CheckpointError, LossScaler, SparseRows, _shards
+from numba_optim import Adam, AdamW, CheckpointError, LossScaler, SparseRows
+from numba_optim._mpi import exchange
 from numba_optim.mpi import Sharded
 
 comm = MPI.COMM_WORLD
 RANK, RANKS, LAST = comm.rank, comm.size, comm.rank == comm.size - 1
 FOLDER = Path(sys.argv[1])
-_shards.BUCKET_BYTES = 1000  # so that small arrays cross many buckets
+exchange.BUCKET_BYTES = 1000  # so that small arrays cross many buckets
 
 
 def arrays(seed=0):

@@ -5,7 +5,7 @@ import pytest
 from helpers import run
 
 from numba_optim import Optimizer, available_targets
-from numba_optim._cli import main
+from numba_optim._tools.cli import main
 
 SMALL = ["bench", "--dims", "9x32x17", "--iterations", "3", "--json"]
 
@@ -18,6 +18,7 @@ def test_info_and_bench_need_no_arguments():
             in info
         )
     assert "threads: " in info
+    assert "disk cache: working" in info
     bench = run(sys.executable, "-m", "numba_optim", "bench").stdout
     assert all(word in bench for word in ("first call", "GB/s", "verified"))
 

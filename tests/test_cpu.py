@@ -11,19 +11,19 @@ import pytest
 from helpers import noise
 
 from numba_optim import Adam, AdamW, SparseRows
-from numba_optim._kernels.element import Variant
-from numba_optim._kernels.memory import Format
-from numba_optim._targets.compiling import has_float16
-from numba_optim._targets.cpu_kernels import update_source
-from numba_optim._targets.cpu_threads import Chooser
+from numba_optim._kernels.formats import Format
+from numba_optim._kernels.operands import EXP_AVG, EXP_AVG_SQ, GRAD, PARAM
+from numba_optim._kernels.variant import Variant
+from numba_optim._native.compiling import has_float16
+from numba_optim._targets.cpu.kernels import update_source
+from numba_optim._targets.cpu.threads import Chooser
 
 
 def compile_update(param, moments="float32"):
-    formats = (Format(param),) * 2 + (Format(moments),) * 2 + (None,) * 8
+    names = {PARAM: param, GRAD: param, EXP_AVG: moments, EXP_AVG_SQ: moments}
+    variant = Variant.of({operand: Format(name) for operand, name in names.items()})
     options = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    kernel = numba.njit("int64(int64, int64, int64, int64)", **options)(
-        update_source(Variant(formats))
-    )
+    kernel = numba.njit(numba.int64(*[numba.int64] * 6), **options)(update_source(variant))
     return kernel.inspect_llvm(kernel.signatures[0]), kernel.inspect_asm(kernel.signatures[0])
 
 
@@ -94,8 +94,8 @@ def test_work_grows_linearly_with_the_number_of_arrays(columns, monkeypatch):
     monkeypatch.setenv("NUMBA_OPTIM_THREADING", "serial")
 
     def work(count):
-        params = list(np.zeros((4, count)).T) if columns else [np.zeros(4) for _ in range(count)]
-        grads, made = [np.ones(4)] * count, []
+        params = list(np.zeros((3, count)).T) if columns else [np.zeros(3) for _ in range(count)]
+        grads, made = [np.ones(3)] * count, []
         first = calls(
             lambda: (
                 made.append(Adam(params, groups=[{"params": params[::2]}])) or made[0].step(grads)
@@ -107,6 +107,29 @@ def test_work_grows_linearly_with_the_number_of_arrays(columns, monkeypatch):
     (few, few_again), (many, many_again) = work(1000), work(10_000)
     assert many < 10.5 * few
     assert many_again == few_again < 20  # later steps do nothing in Python for each array
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        None,
+        0.5,
+        np.float32(1),
+        SparseRows(np.array([1, 1]), np.ones(2)),
+        memoryview(np.ones(4)),
+        [1] * 4,
+    ],
+    ids=lambda odd: type(odd).__name__,
+)
+def test_one_odd_gradient_costs_the_others_nothing(odd):
+    def work(count):
+        first = np.zeros(() if np.isscalar(odd) else 4)
+        opt = Adam([first, *(np.zeros(4) for _ in range(count))])
+        grads = [odd, *[np.ones(4), None] * (count // 2)]
+        opt.step(grads)
+        return calls(lambda: opt.step(grads))
+
+    assert work(2) == work(200) < (200 if isinstance(odd, list) else 20)
 
 
 def simulate(cost, steps=3000, threaded=False):

@@ -9,6 +9,8 @@ import pytest
 from gpu_kernel_list import KERNELS
 from helpers import ROOT, run
 
+from numba_optim._targets.gpu.kernels import Dialect
+
 
 @pytest.mark.amdgpu
 @pytest.mark.parametrize("architecture", ["gfx90a", "gfx942", "gfx1100", "gfx1201"])
@@ -37,14 +39,14 @@ def test_amd_code_objects(architecture):
 @pytest.mark.ptx
 @pytest.mark.parametrize("name", KERNELS)
 def test_nvidia_ptx(name, monkeypatch):
-    from numba_optim._targets import cuda
+    from numba import cuda
 
-    binding, (source, *settings) = cuda.load(), KERNELS[name]
+    source, *settings = KERNELS[name]
     device = types.SimpleNamespace(compute_capability=(8, 0))
     monkeypatch.setattr("numba.cuda.dispatcher.get_current_device", lambda: device)
-    function = source(binding, *settings)
+    function = source(Dialect(cuda, native_float16=False), *settings)
     signature = f"void({', '.join(['int64'] * function.__code__.co_argcount)})"
-    ptx, _ = binding.api.compile_ptx(function, signature, cc=(8, 0))
+    ptx, _ = cuda.compile_ptx(function, signature, cc=(8, 0))
     assert ".entry" in ptx
     assert ".local" not in ptx
     if name == "update: float32":

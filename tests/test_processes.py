@@ -39,9 +39,9 @@ def test_importing_compiles_nothing_and_loads_no_gpu_package():
         os.environ.pop("ROCM_PATH", None)
         for name in [name for name in sys.modules if name.startswith("numba_optim")]:
             del sys.modules[name]
-        with event.install_recorder("numba:compile") as recorder:
+        with event.install_recorder("numba:run_pass") as recorder:
             import numba_optim
-        numba_optim.Adam(np.zeros(1), target=("hip", "cpu"))
+            numba_optim.Adam(np.zeros(1), target=("hip", "cpu"))
         print(len(recorder.buffer), sorted({"numba.hip", "ml_dtypes", "mpi4py"} & set(sys.modules)))
     """
     has_driver = os.path.exists("/dev/kfd") or os.path.exists("/dev/dxg")
@@ -132,6 +132,11 @@ def test_a_disabled_jit_is_named():
     assert "TargetUnavailableError: target 'cpu' cannot run: NUMBA_DISABLE_JIT" in done.stderr
 
 
+def test_an_unknown_layout_of_objects_is_named():
+    source = "from numba_optim._native import objects; objects.HEAD += 4; " + ONE_STEP
+    assert "lays out its objects in a way" in python(source, check=False).stderr
+
+
 def test_a_large_step_releases_the_gil():
     source = """
         import threading
@@ -193,15 +198,21 @@ def install(tmp_path):
 
 def test_an_install_with_nowhere_to_cache(install):
     # Permissions do not stop root, but a file in the place of each folder does.
-    for folder in ("", "_kernels", "_targets"):
-        (install / "numba_optim" / folder / "__pycache__").touch()
+    for package in list(install.rglob("__init__.py")):
+        (package.parent / "__pycache__").touch()
     (install / "file").touch()
     nowhere = dict.fromkeys(
         ("HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"), str(install / "file" / "x")
     )
     done = python(ONE_STEP, cwd=install, **nowhere)
     assert (done.stdout.strip(), done.stderr) == ("-1.0", "")
-    assert not list(install.rglob("*.nbi"))
+    assert not list(install.rglob("*.code"))
+    assert (
+        "not working"
+        in python(
+            "from numba_optim._native import cache; print(cache.report())", cwd=install, **nowhere
+        ).stdout
+    )
 
 
 def test_the_cache_is_shared_reused_and_never_stale(install):
@@ -209,7 +220,7 @@ def test_the_cache_is_shared_reused_and_never_stale(install):
     cache["PYTHONDONTWRITEBYTECODE"] = "1"  # Python's own cache would miss the edit below
     source = f"""
         from numba.core import event
-        with event.install_recorder("numba:compile") as recorder:
+        with event.install_recorder("numba:run_pass") as recorder:
             {ONE_STEP.replace("np.zeros(3)", "np.zeros(3, sys.argv[1])")}
         print("compiled" if recorder.buffer else "cached")
     """
@@ -221,9 +232,17 @@ def test_the_cache_is_shared_reused_and_never_stale(install):
         assert [value for value, _ in pool.map(outcome, ["f4", "f8", "f4"])] == ["-1.0"] * 3
     assert outcome("f4") == outcome("f8") == ["-1.0", "cached"]
 
-    for file in (install / "cache").rglob("*.nbc"):
-        file.write_bytes(file.read_bytes()[:100])
+    files = {file: file.read_bytes() for file in (install / "cache").rglob("*.code")}
+    damages = [
+        lambda good: good[:100],
+        lambda good: good[:900] + bytes(4096) + good[4996:],
+        lambda good: good[:900] + bytes([good[900] ^ 4]) + good[901:],
+    ]
+    damaged = {file: damages[k % 3](good) for k, (file, good) in enumerate(files.items())}
+    for file, content in damaged.items():
+        file.write_bytes(content)
     assert outcome() == ["-1.0", "compiled"]
+    assert sum(file.read_bytes() == content for file, content in damaged.items()) == 1  # float64's
     assert outcome() == ["-1.0", "cached"]
 
     rule = install / "numba_optim" / "_kernels" / "rule.py"

@@ -6,101 +6,81 @@ Worker `first` of `workers` takes every `workers`-th row. A target puts barriers
 
 import functools
 import math
-from typing import Any
+from collections.abc import Callable
 
 from .jit import jitable, specialised
-from .scalars import Algorithm, make_scalars
-from .table import (
-    GROUP_BYTES,
-    HEADER_BYTES,
-    NARROW_OFFSET,
-    NORM,
-    ROW_BYTES,
-    SPARE_OFFSET,
-    group_at,
-    header_at,
-    narrow,
-    read_float,
-    read_hyper,
-    read_int,
-    row_at,
-    write,
-)
+from .records import words_at
+from .scalars import Rule, make_scalars
+from .table import GROUP_NORMS, NOTHING, Table, narrow
 
 
 @jitable
-def sum_rows(table: int, first: int, workers: int) -> None:
+def sum_rows(table: Table, first: int, workers: int) -> None:
     """Add up each row's chunks, in an order that does not depend on who computed them."""
-    header = header_at(table)
     index = first
-    while index < header.rows:
-        row = row_at(table + header.rows_offset + index * ROW_BYTES)
-        partial = table + header.partials_offset + 8 * row.first_chunk
-        squares, covered = 0.0, 0
-        while covered < row.size:
-            squares += read_float(partial)
-            partial += 8
-            covered += row.chunk
-        row.squares = squares
+    while index < table.row_count:
+        row = table.rows[index]
+        squares, chunk = 0.0, 0
+        while chunk * row.chunk < row.size:
+            squares += row.partials[chunk].squares
+            chunk += 1
+        row.work.squares = squares
         index += workers
 
 
 @jitable
-def sum_groups(table: int) -> None:
-    header, groups = header_at(table), table + HEADER_BYTES
-    for index in range(header.groups):
-        group_at(groups + index * GROUP_BYTES).squares = 0.0
-    for index in range(header.rows):
-        row = row_at(table + header.rows_offset + index * ROW_BYTES)
-        group_at(groups + row.group * GROUP_BYTES).squares += row.squares
+def sum_groups(table: Table) -> None:
+    for index in range(table.group_count):
+        table.totals[index].squares = 0.0
+    for index in range(table.row_count):
+        row = table.rows[index]
+        table.totals[row.group_number].squares += row.work.squares
 
 
 @jitable
-def judge(table: int) -> None:
-    """Find the norm, and skip the step if it is not finite."""
-    header, total = header_at(table), 0.0
-    for index in range(header.groups):
-        total += group_at(table + HEADER_BYTES + index * GROUP_BYTES).squares
-    header.norm = math.sqrt(total)
-    if not total < math.inf:
-        header.skipped = 1
+def judge(table: Table, grad_scale: float, found_inf: bool) -> None:
+    """Find the norm, and whether to skip the step."""
+    total = 0.0
+    for index in range(table.group_count if table.measure != NOTHING else 0):
+        total += table.totals[index].squares
+    verdict = table.verdict
+    verdict.norm, verdict.grad_scale = math.sqrt(total), grad_scale
+    # A bad scale on a GPU is found too late to raise.
+    verdict.skipped = found_inf or not (total < math.inf and 0.0 < grad_scale < math.inf)
 
 
 @functools.cache
-def make_advance(algorithm: Algorithm) -> Any:
+def make_advance(rule: Rule) -> Callable[[Table, int, int], None]:
     """Make `advance(table, first, workers)`, which counts the step and stores its scalars."""
-    scalars = make_scalars(algorithm)
+    scalars = make_scalars(rule)
 
-    @specialised(algorithm.__name__)
-    def advance(table: int, first: int, workers: int) -> None:
-        header = header_at(table)
-        counts, increment = header.counts, 1 - header.skipped
-        if first == 0 and counts != 0:
-            write(counts, read_int(counts) + increment)
+    @specialised(rule.__name__)
+    def advance(table: Table, first: int, workers: int) -> None:
+        counted, counts, verdict = table.counts != 0, words_at(table.counts), table.verdict
+        if first == 0 and counted:
+            counts[0] += 1 - verdict.skipped
         group = step = -1
-        shared = 0
+        shared = table.rows.work
         index = first
-        while index < header.rows:
-            address = table + header.rows_offset + index * ROW_BYTES
-            row = row_at(address)
-            if counts != 0:
-                count = counts + 8 + 8 * row.slot
-                row.step = read_int(count) + 1
-                write(count, row.step - 1 + increment)
-            if row.group != group or row.step != step:  # else the last row's scalars serve
-                group, step, shared = row.group, row.step, address + SPARE_OFFSET
-                group_address = table + HEADER_BYTES + group * GROUP_BYTES
-                h = read_hyper(group_address)
-                scale = 1.0 / header.grad_scale
-                if h.max_norm >= 0.0:
-                    own_norm = math.sqrt(group_at(group_address).squares)
-                    norm = header.norm if header.measure == NORM else own_norm
-                    if norm + 1e-6 > h.max_norm:
-                        scale *= h.max_norm / (norm + 1e-6)
-                s = scalars(h, step, scale)
-                write(shared, s)
-                write(shared + NARROW_OFFSET, narrow(s))
-            row.scalars = shared
+        while index < table.row_count:
+            row = table.rows[index]
             index += workers
+            if row.active == 0:
+                continue
+            work = row.work
+            work.step = table.step
+            if counted:
+                work.step = counts[index - workers + 1] + 1
+                counts[index - workers + 1] = work.step - verdict.skipped
+            if row.group_number != group or work.step != step:  # else the last row's scalars serve
+                group, step, shared, h = row.group_number, work.step, work, row.group
+                scale, limit, norm = 1.0 / verdict.grad_scale, h.max_grad_norm, verdict.norm
+                if table.measure == GROUP_NORMS:
+                    limit, norm = h.max_group_norm, math.sqrt(table.totals[group].squares)
+                if 0.0 < limit < norm + 1e-6:
+                    scale *= limit / (norm + 1e-6)
+                wide = scalars(h, step, scale)
+                work.wide, work.narrow = wide, narrow(wide)
+            work.shared = shared
 
     return advance

@@ -1,129 +1,136 @@
 """All that happens to an element in a step, from the loads to the stores."""
 
 import functools
-import math
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
-from numba import float32, float64
+from numba import float32, float64, uint32
 
-from . import table
-from .halves import random_bits
+from . import operands as op
+from .formats import Format
+from .halves import LARGEST_HALF, SMALLEST_HALF, random_bits, step_key
 from .jit import specialised
-from .lanes import cast, where
-from .memory import Format, Machine, numberer
+from .lanes import Lanes, cast, imaginary, magnitude, where
+from .memory import At, Machine, numberer
 from .rule import clamp, descend, flush, moments
-from .scalars import Hyper, Scalars
-from .storage import codec, make_read, make_write
+from .scalars import CLIP, CONJUGATE, L2, NO_EPS, STOCHASTIC, STRIDED, Scalars
+from .storage import codec
+from .table import Row, Table
+from .variant import Variant
 
 
-class Features(NamedTuple):
-    """The options that change a kernel's code. One that is off is compiled out."""
+class Turn(NamedTuple):
+    """What holds for all the elements of a row in one step."""
 
-    l2: bool = False
-    clip: bool = False
-    conjugate: bool = False
-    stochastic: bool = False
-    no_eps: bool = False  # the denominator could be zero
-
-    @classmethod
-    def of(cls, h: Hyper, conjugate: bool = False, stochastic: bool = False) -> "Features":
-        l2 = h.weight_decay > 0 and not h.decoupled
-        clip = h.max_norm >= 0 or h.max_value < math.inf
-        return cls(l2, clip, conjugate, stochastic, no_eps=h.eps < 2.0**-126)
+    s: Scalars  # in the type that elements are computed in
+    scale: float  # all of the gradient's factor, in float64
+    key: int
+    skipped: bool
 
 
-class Variant(NamedTuple):
-    """Everything that one compiled update is specialised for."""
-
-    formats: tuple[Any, ...]  # for each operand a `Format`, or None
-    features: Features = Features()
-    strided: bool = False
-    real_gradient: bool = False  # for a complex parameter: the odd lanes are zero
-
-    @property
-    def real(self) -> Any:
-        """The type that elements are computed in."""
-        return float64 if self.formats[table.PARAM].name == "float64" else float32
-
-    @property
-    def copies(self) -> bool:
-        """Whether it has outputs to fill even when the step is skipped."""
-        return any(self.formats[table.PARAM_OUT :])
-
-    def for_measuring(self) -> "Variant":
-        """Without what the read-only pass ignores, so that variants can share that pass."""
-        formats = (Format(self.real.name), self.formats[table.GRAD])
-        return Variant(formats, Features(), self.strided, self.real_gradient)
+Update = Callable[[At, Turn], None]
 
 
 @functools.cache
-def make_update(variant: Variant, machine: Machine) -> Any:
-    """Make `update(at, scalars, key, skipped)`."""
-    formats, real, strided = variant.formats, variant.real, variant.strided
-    l2, clip, conjugate, stochastic, no_eps = variant.features
-    real_gradient, copies = variant.real_gradient, variant.copies
-    amsgrad, master, has_low, has_high, has_out, has_half_out = (
-        formats[operand] is not None
+def make_turn(variant: Variant) -> Callable[[Table, Row], Turn]:
+    return _make_turn(variant.real == float64, *variant.has(op.NUMBER))
+
+
+@functools.cache
+def _make_turn(double: bool, numbered: bool) -> Callable[[Table, Row], Turn]:
+    @specialised(double, numbered)
+    def turn(table: Table, row: Row) -> Turn:
+        shared = row.work.shared
+        return Turn(
+            shared.wide if double else shared.narrow,
+            shared.wide.scale * shared.wide.rescale,
+            step_key(row.key, row.work.step) if numbered else 0,
+            table.verdict.skipped != 0,
+        )
+
+    return turn
+
+
+@functools.cache
+def make_update(variant: Variant, machine: Machine) -> Update:
+    real, copies = variant.real, variant.copies
+    l2, clip, conjugate, stochastic, no_eps = variant.does(L2, CLIP, CONJUGATE, STOCHASTIC, NO_EPS)
+    amsgrad, master, has_low, has_high = variant.has(op.MAX_EXP_AVG_SQ, op.MASTER, op.LOW, op.HIGH)
+    has_out, has_half_out = variant.has(op.PARAM_OUT, op.HALF_OUT)
+    real_gradient = machine.parts == 2 and not variant.format(op.GRAD).complex
+    # Such a gradient may be too large for float32 until it has been unscaled or clipped.
+    wide_gradient = clip and real == float32 and variant.format(op.GRAD).name == "float64"
+
+    read_g = variant.reader(op.GRAD, machine, float64 if wide_gradient else real)
+    read_p, read_m, read_v, read_peak, read_master, read_low, read_high = (
+        variant.reader(operand, machine)
         for operand in (
-            table.MAX_EXP_AVG_SQ, table.MASTER, table.LOW, table.HIGH,
-            table.PARAM_OUT, table.HALF_OUT,
+            op.PARAM, op.EXP_AVG, op.EXP_AVG_SQ, op.MAX_EXP_AVG_SQ, op.MASTER, op.LOW, op.HIGH,
         )
     )  # fmt: skip
-
-    def writer(operand: int, dither: bool = stochastic) -> Any:
-        return make_write(operand, formats[operand], real, dither, strided, machine)
-
-    read_p, read_g, read_m, read_v, read_peak, read_master, read_low, read_high = (
-        make_read(operand, formats[operand], real, strided, machine)
-        for operand in range(table.PARAM_OUT)
+    new_m = op.EXP_AVG_OUT if has_out else op.EXP_AVG
+    write_p = variant.writer(
+        op.PARAM_OUT if has_out else op.PARAM, machine, stochastic and not master
     )
-    write_p = writer(table.PARAM_OUT if has_out else table.PARAM, stochastic and not master)
-    write_m = writer(table.EXP_AVG_OUT if has_out else table.EXP_AVG)
-    write_v = writer(table.EXP_AVG_SQ_OUT if has_out else table.EXP_AVG_SQ)
-    write_peak, write_master, write_half = map(
-        writer, (table.MAX_EXP_AVG_SQ, table.MASTER, table.HALF_OUT)
+    write_m, write_v, write_peak = (
+        variant.writer(operand, machine, stochastic)
+        for operand in (new_m, op.EXP_AVG_SQ_OUT if has_out else op.EXP_AVG_SQ, op.MAX_EXP_AVG_SQ)
     )
-    decode, encode = codec(formats[table.PARAM].name, machine)
-    number = numberer(strided, machine.width)
+    write_master, write_half = (variant.writer(k, machine) for k in (op.MASTER, op.HALF_OUT))
+    decode, encode = codec(variant.format(op.PARAM).name, machine)
+    coarse_m = variant.format(new_m).name in ("float16", *["bfloat16"] * (not stochastic))
+    keep = make_keep(variant.format(new_m), stochastic, machine)
+    # Where several elements of a strided row are taken at once, their numbers come as a list.
+    listed = variant.features & STRIDED and machine.elements > 1
+    number = variant.reader(op.NUMBER, machine, uint32) if listed else numberer(machine)
     smallest_normal = float(np.finfo(real.name).tiny)
 
     @specialised(variant, machine)
-    def update(at: Any, s: Scalars, key: Any, skipped: bool) -> None:
+    def update(at: At, turn: Turn) -> None:
+        s = turn.s
         # Every load comes before the first store, since a gradient may be its own parameter.
-        g = read_g(at) * s.scale
+        if wide_gradient:
+            g = cast(read_g(at) * turn.scale, real)
+        else:
+            g = read_g(at) * s.scale * s.rescale if clip else read_g(at) * s.scale
         old_p, old_m, old_v = read_p(at), read_m(at), read_v(at)
         if master:
             # A stored value that the master copy does not round to is the user's edit.
             precise = read_master(at)
             old_p = where(decode(encode(precise)) == old_p, precise, old_p)
         if clip:
-            g = clamp(g * s.rescale, -s.max_value, s.max_value)
+            g = clamp(g, -s.max_value, s.max_value)
         if real_gradient:
-            g = where((number(at) & 1) == 1, 0, g)
+            g = where(imaginary(g), 0, g)
         if conjugate:
-            g = where((number(at) & 1) == 1, g * -1, g)
+            g = where(imaginary(g), g * -1, g)
         if l2:
             g = g + s.l2 * old_p
 
         m, v = moments(g, old_m, old_v, s)
-        peak = v
+        push, peak = m, v
+        if coarse_m:
+            # What rounding takes from m would have moved the parameter later. Move it now.
+            m = cast(keep(cast(push, float32), cast(old_m, float32)), real)
+            push = push + s.carry * (push - m)
         if amsgrad:
             old_peak = read_peak(at)
             peak = where(old_peak > v, old_peak, v)
-        p = descend(old_p, m, peak, s, no_eps)
+        p = descend(old_p, push, peak, s, no_eps)
         m, v = flush(g, m, v, smallest_normal)  # only now, so that the square root need not wait
         if has_low:
             p = clamp(p, read_low(at), p)
         if has_high:
             p = clamp(p, p, read_high(at))
         if copies:
+            skipped = turn.skipped
             p, m, v = where(skipped, old_p, p), where(skipped, old_m, m), where(skipped, old_v, v)
 
         if stochastic:
-            noise_p, noise_m, noise_v = random_bits(number(at), key)
+            noise_p, noise_m, noise_v = random_bits(number(at), turn.key)
         else:
-            noise_p = noise_m = noise_v = None
+            noise_p = noise_m = noise_v = None  # type: ignore[assignment]
         write_p(at, p, noise_p)
         write_m(at, m, noise_m)
         write_v(at, v, noise_v)
@@ -138,24 +145,42 @@ def make_update(variant: Variant, machine: Machine) -> Any:
 
 
 @functools.cache
-def make_measure(variant: Variant, machine: Machine, norm: bool) -> Any:
+def make_keep(
+    stored: Format, stochastic: bool, machine: Machine
+) -> Callable[[Lanes, Lanes], Lanes]:
+    """Make `keep(m, old_m)`: the part of a first moment that 16 bits will hold."""
+    decode, encode = codec(stored.name, machine)
+    largest = LARGEST_HALF if stored.name == "float16" else 2.0**127
+
+    @specialised(stored, stochastic, machine)
+    def keep(m: Lanes, old_m: Lanes) -> Lanes:
+        m = clamp(m, -largest, largest)
+        bits = encode(m)
+        # A decay that rounds away would leave m where it is for ever.
+        stalled = (decode(bits) == old_m) & (magnitude(m) < magnitude(old_m))
+        kept = decode(where(stalled, bits - 1, bits))
+        # Among float16's subnormals, noise would be far larger than m itself.
+        return where(magnitude(m) < SMALLEST_HALF, kept, m) if stochastic else kept
+
+    return keep
+
+
+@functools.cache
+def make_measure(variant: Variant, machine: Machine, norm: bool) -> Callable[[At, float], Lanes]:
     """Make `measure(at, unscale)`: float64 terms whose sum is finite if the gradient is.
 
     With `norm` they are the squares. Without, they are zero or NaN, and cannot overflow.
     """
-    read_g = make_read(
-        table.GRAD, variant.formats[table.GRAD], variant.real, variant.strided, machine
-    )
-    number, real_gradient = numberer(variant.strided, machine.width), variant.real_gradient
+    real, wide_gradient = variant.real, variant.format(op.GRAD).name == "float64"
+    read_g = variant.reader(op.GRAD, machine, float64 if wide_gradient else real)
+    real_gradient = machine.parts == 2 and not variant.format(op.GRAD).complex
 
     @specialised(variant, machine, norm)
-    def measure(at: Any, unscale: float) -> Any:
+    def measure(at: At, unscale: float) -> Lanes:
         g = read_g(at)
         if real_gradient:
-            g = where((number(at) & 1) == 1, 0, g)
-        if not norm:
-            return cast(g * unscale * 0, float64)
+            g = where(imaginary(g), 0, g)
         wide = cast(g, float64) * unscale
-        return wide * wide
+        return wide * wide if norm else cast(cast(wide, real) * 0, float64)
 
     return measure

@@ -1,42 +1,41 @@
 """Conversions between float32 lanes and the 16-bit floats, whose bits ride in uint32 lanes."""
 
-from typing import Any
-
 from llvmlite import ir
-from numba import float32, float64, uint32, uint64
+from numba import float32, float64, int64, uint32, uint64
 
-from .jit import intrinsic, jitable
+from .jit import Builder, Context, Signature, Value, intrinsic, jitable
 from .lanes import Lanes, cast, magnitude, reinterpret, where
 
 SIGN = 0x8000_0000
 INFINITY = 0x7F80_0000
 SMALLEST_HALF = 2.0**-14  # the smallest normal float16
+LARGEST_HALF = 65504.0
 REBIAS = (127 - 15) << 23  # between the exponents of float32 and float16
 
 
 @jitable
-def decode_bfloat16(bits: Any) -> Any:
+def decode_bfloat16(bits: Lanes) -> Lanes:
     return reinterpret(bits << 16, float32)
 
 
 @jitable
-def encode_bfloat16(x: Any) -> Any:
+def encode_bfloat16(x: Lanes) -> Lanes:
     """Round to nearest, ties to even."""
     bits = reinterpret(x, uint32)
     return where(x == x, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
 
 
 @jitable
-def dither_bfloat16(x: Any, noise: Any) -> Any:
+def dither_bfloat16(x: Lanes, noise: Lanes) -> Lanes:
     """Encode, rounding up with a chance equal to the fraction that is cut off."""
     return where(x == x, (reinterpret(x, uint32) + (noise & 0xFFFF)) >> 16, 0x7FC0)
 
 
 @intrinsic
-def decode_float16(typing: Any, bits: Any) -> Any:
+def decode_float16(bits: Lanes) -> tuple[Signature, object]:
     result = Lanes(float32, bits.width)
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def emit(context: Context, builder: Builder, signature: Signature, args: list[Value]) -> Value:
         short = builder.trunc(args[0], ir.VectorType(ir.IntType(16), bits.width))
         half = builder.bitcast(short, ir.VectorType(ir.HalfType(), bits.width))
         return builder.fpext(half, result.llvm)
@@ -45,10 +44,10 @@ def decode_float16(typing: Any, bits: Any) -> Any:
 
 
 @intrinsic
-def encode_float16(typing: Any, x: Any) -> Any:
+def encode_float16(x: Lanes) -> tuple[Signature, object]:
     result = Lanes(uint32, x.width)
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def emit(context: Context, builder: Builder, signature: Signature, args: list[Value]) -> Value:
         half = builder.fptrunc(args[0], ir.VectorType(ir.HalfType(), x.width))
         short = builder.bitcast(half, ir.VectorType(ir.IntType(16), x.width))
         return builder.zext(short, result.llvm)
@@ -57,7 +56,7 @@ def encode_float16(typing: Any, x: Any) -> Any:
 
 
 @jitable
-def decode_float16_in_software(bits: Any) -> Any:
+def decode_float16_in_software(bits: Lanes) -> Lanes:
     shifted = (bits & 0x7FFF) << 13
     normal = where((bits & 0x7C00) == 0x7C00, shifted | INFINITY, shifted + REBIAS)
     # Lend a subnormal the leading one that it lacks, then take that away again.
@@ -67,7 +66,7 @@ def decode_float16_in_software(bits: Any) -> Any:
 
 
 @jitable
-def encode_float16_in_software(x: Any) -> Any:
+def encode_float16_in_software(x: Lanes) -> Lanes:
     size = magnitude(x)
     bits = reinterpret(size, uint32)
     normal = (bits - REBIAS + 0xFFF + ((bits >> 13) & 1)) >> 13
@@ -78,7 +77,7 @@ def encode_float16_in_software(x: Any) -> Any:
 
 
 @jitable
-def dither_float16(x: Any, noise: Any) -> Any:
+def dither_float16(x: Lanes, noise: Lanes) -> Lanes:
     """Round at random to a float32 that float16 holds exactly."""
     size = magnitude(x)
     # Subnormals are spaced like the lowest normal binade, so round them up there.
@@ -90,7 +89,7 @@ def dither_float16(x: Any, noise: Any) -> Any:
 
 
 @jitable
-def round_to_odd(x: Any) -> Any:
+def round_to_odd(x: Lanes) -> Lanes:
     """float64 to float32 in a way that a second rounding, to 16 bits, cannot be misled by."""
     nearest = cast(x, float32)
     back = cast(nearest, float64)
@@ -100,19 +99,19 @@ def round_to_odd(x: Any) -> Any:
 
 
 @jitable
-def step_key(parameter_key: int, t: int) -> Any:
+def step_key(parameter_key: int, t: int) -> int:
     """Mix a step count into a parameter's key, with the constants of SplitMix64."""
     z = uint64(parameter_key) + uint64(t) * uint64(0x9E37_79B9_7F4A_7C15)
     z = (z ^ (z >> uint64(30))) * uint64(0xBF58_476D_1CE4_E5B9)
     z = (z ^ (z >> uint64(27))) * uint64(0x94D0_49BB_1331_11EB)
-    return z ^ (z >> uint64(31))
+    return int64(z ^ (z >> uint64(31)))
 
 
 @jitable
-def random_bits(element: Any, key: Any) -> tuple[Any, Any, Any]:
+def random_bits(element: Lanes, key: int) -> tuple[Lanes, Lanes, Lanes]:
     """Noise for p, m and v: a hash of the element's number, so no order of work can change it."""
-    x = (element + key) * 0x9E37_79B1
-    x = (x ^ (x >> 16) ^ (key >> uint64(32))) * 0x85EB_CA6B
+    x: Lanes = (element + key) * 0x9E37_79B1
+    x = (x ^ (x >> 16) ^ (key >> 32)) * 0x85EB_CA6B
     x = (x ^ (x >> 13)) * 0xC2B2_AE35
     x = x ^ (x >> 16)
     return x, x >> 16, (x * 0x9E37_79B1) >> 16

@@ -2,14 +2,46 @@
 
 import hashlib
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
-from numba import extending
+from llvmlite import ir
+from numba import extending, types
+from numba.core import base, typing
+
+from . import fragments
+
+# What the code that emits LLVM instructions is handed.
+Context: TypeAlias = base.BaseContext
+Builder: TypeAlias = ir.IRBuilder
+Value: TypeAlias = ir.Value
+Type: TypeAlias = types.Type
+Signature: TypeAlias = typing.Signature
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-# Numba's decorators are untyped, and an intrinsic's callers do not pass its typing context.
-intrinsic: Callable[[Callable[..., Any]], Any] = extending.intrinsic
+
+def intrinsic(define: Callable[..., tuple[Signature, Any]]) -> Any:
+    """A function for compiled code, as with Numba's `intrinsic`, which would load all of Numba.
+
+    `define` takes the arguments' types, and gives the signature and what emits the instructions.
+    """
+
+    def function(*arguments: object) -> None:
+        raise NotImplementedError("only compiled code can call this")
+
+    class Template(typing.templates.AbstractTemplate):
+        key = staticmethod(function)
+
+        def generic(self, arguments: tuple[Type, ...], keywords: object) -> Signature:
+            return define(*map(types.unliteral, arguments))[0]
+
+    def lower(context: Context, builder: Builder, signature: Signature, args: list[Value]) -> Value:
+        result = define(*signature.args)[1](context, builder, signature, args)
+        return context.get_dummy_value() if result is None else result
+
+    typing.templates.infer_global(function, types.Function(Template))
+    extending.lower_builtin(function, types.VarArg(types.Any))(lower)
+    return function
 
 
 def jitable(function: F) -> F:
@@ -18,6 +50,7 @@ def jitable(function: F) -> F:
     extending.register_jitable(
         error_model="numpy", fastmath=False, forceinline=True, no_cfunc_wrapper=True
     )(function)
+    fragments.register(function)
     return function
 
 
@@ -35,3 +68,24 @@ def rename(function: F, *settings: object) -> F:
 def specialised(*settings: object) -> Callable[[F], F]:
     """`jitable` for a closure. Branches on the booleans that it captured are compiled out."""
     return lambda function: jitable(rename(function, *settings))
+
+
+@intrinsic
+def least(first: Type, second: Type) -> tuple[Signature, object]:
+    """`min` of two integers. Numba's own would load all its support for arrays."""
+
+    def emit(context: Context, builder: Builder, _: Signature, args: list[Value]) -> Value:
+        return builder.select(builder.icmp_signed("<", *args), *args)
+
+    return types.int64(types.int64, types.int64), emit
+
+
+@intrinsic
+def divide(dividend: Type, divisor: Type) -> tuple[Signature, object]:
+    """`divmod` without Python's handling of signs and zero."""
+    result = types.UniTuple(types.int64, 2)
+
+    def emit(context: Context, builder: Builder, _: Signature, args: list[Value]) -> Value:
+        return context.make_tuple(builder, result, [builder.udiv(*args), builder.urem(*args)])
+
+    return result(types.int64, types.int64), emit

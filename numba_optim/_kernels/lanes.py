@@ -12,13 +12,13 @@ from llvmlite import ir
 from numba import extending, types
 from numba.core import cgutils
 
-from .jit import intrinsic
+from .jit import Builder, Context, Signature, Type, Value, intrinsic
 
 
 class Lanes(types.Type):
     """`width` floats, unsigned integers or booleans."""
 
-    def __init__(self, dtype: Any, width: int) -> None:
+    def __init__(self, dtype: Type, width: int) -> None:
         self.dtype = dtype
         self.width = width
         super().__init__(f"Lanes_{dtype}_{width}")
@@ -40,14 +40,14 @@ class LanesModel(extending.models.PrimitiveModel):
         super().__init__(manager, lanes, lanes.llvm)
 
 
-def splat(builder: Any, value: Any, width: int) -> Any:
+def splat(builder: Builder, value: Value, width: int) -> Any:
     """Emit `width` copies of an LLVM scalar."""
     empty = ir.VectorType(value.type, width)(ir.Undefined)
     first = builder.insert_element(empty, value, ir.IntType(32)(0))
     return builder.shuffle_vector(first, empty, ir.VectorType(ir.IntType(32), width)(None))
 
 
-def call_llvm(builder: Any, name: str, result: Any, *args: Any) -> Any:
+def call_llvm(builder: Builder, name: str, result: Any, *args: Any) -> Any:
     """Emit a call to a function that is known by name."""
     signature = ir.FunctionType(result, [arg.type for arg in args])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
@@ -58,7 +58,7 @@ def llvm_suffix(vector: Any) -> str:
     return f"v{vector.count}{vector.element.intrinsic_name}"
 
 
-def convert(builder: Any, value: Any, source: Any, target: Lanes) -> Any:
+def convert(builder: Builder, value: Value, source: Type, target: Lanes) -> Any:
     """Emit a conversion between lanes of the same kind."""
     if source == target:
         return value
@@ -68,7 +68,7 @@ def convert(builder: Any, value: Any, source: Any, target: Lanes) -> Any:
     return (builder.fpext if widens else builder.fptrunc)(value, target.llvm)
 
 
-def _as_lanes(context: Any, builder: Any, value: Any, source: Any, target: Lanes) -> Any:
+def _as_lanes(context: Context, builder: Builder, value: Value, source: Type, target: Lanes) -> Any:
     if isinstance(source, Lanes):
         return convert(builder, value, source, target)
     return splat(builder, context.cast(builder, value, source, target.dtype), target.width)
@@ -86,7 +86,7 @@ def _define(function: Any, on_floats: str = "", on_integers: str = "", test: str
         lanes = _common(left, right)
         return Lanes(types.boolean, lanes.width) if lanes and test else lanes
 
-    def lower(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def lower(context: Context, builder: Builder, signature: Signature, args: list[Value]) -> Value:
         lanes: Any = _common(*signature.args)
         pairs = zip(args, signature.args, strict=True)
         left, right = (_as_lanes(context, builder, *pair, lanes) for pair in pairs)
@@ -115,11 +115,11 @@ _define(operator.gt, test=">")
 
 
 @intrinsic
-def where(typing: Any, condition: Any, if_true: Any, if_false: Any) -> Any:
+def where(condition: Type, if_true: Type, if_false: Type) -> tuple[Signature, object]:
     """Choose lane by lane, or for all lanes with a plain boolean."""
     lanes: Any = _common(if_true, if_false)
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def emit(context: Context, builder: Builder, signature: Signature, args: list[Value]) -> Value:
         choices = zip(args[1:], signature.args[1:], strict=True)
         return builder.select(args[0], *(_as_lanes(context, builder, *c, lanes) for c in choices))
 
@@ -127,28 +127,28 @@ def where(typing: Any, condition: Any, if_true: Any, if_false: Any) -> Any:
 
 
 @intrinsic
-def like(typing: Any, lanes: Any, number: Any) -> Any:
+def like(lanes: Type, number: Type) -> tuple[Signature, object]:
     """A number in every lane, with the type of `lanes`."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def emit(context: Context, builder: Builder, signature: Signature, args: list[Value]) -> Value:
         return _as_lanes(context, builder, args[1], number, lanes)
 
     return lanes(lanes, number), emit
 
 
 @intrinsic
-def sqrt(typing: Any, x: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+def sqrt(x: Type) -> tuple[Signature, object]:
+    def emit(context: Context, builder: Builder, signature: Signature, args: list[Value]) -> Value:
         return call_llvm(builder, f"llvm.sqrt.{llvm_suffix(x.llvm)}", x.llvm, *args)
 
     return x(x), emit
 
 
 @intrinsic
-def magnitude(typing: Any, x: Any) -> Any:
+def magnitude(x: Type) -> tuple[Signature, object]:
     """`abs`, by clearing the sign bit: NVIDIA's compiler rejects `llvm.fabs` on vectors."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def emit(context: Context, builder: Builder, signature: Signature, args: list[Value]) -> Value:
         bits = ir.VectorType(ir.IntType(x.dtype.bitwidth), x.width)
         mask = bits([2 ** (x.dtype.bitwidth - 1) - 1] * x.width)
         return builder.bitcast(builder.and_(builder.bitcast(args[0], bits), mask), x.llvm)
@@ -157,24 +157,24 @@ def magnitude(typing: Any, x: Any) -> Any:
 
 
 @intrinsic
-def cast(typing: Any, x: Any, dtype: Any) -> Any:
+def cast(x: Type, dtype: Type) -> tuple[Signature, object]:
     """Convert lanes to another precision."""
     result = Lanes(dtype.dtype, x.width)
     return result(x, dtype), lambda context, builder, _, args: convert(builder, args[0], x, result)
 
 
 @intrinsic
-def reinterpret(typing: Any, x: Any, dtype: Any) -> Any:
+def reinterpret(x: Type, dtype: Type) -> tuple[Signature, object]:
     """The same bits as another type."""
     result = Lanes(dtype.dtype, x.width)
     return result(x, dtype), lambda context, builder, _, args: builder.bitcast(args[0], result.llvm)
 
 
 @intrinsic
-def lane_sum(typing: Any, x: Any) -> Any:
+def lane_sum(x: Type) -> tuple[Signature, object]:
     """Add up the lanes, always in the same order."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def emit(context: Context, builder: Builder, signature: Signature, args: list[Value]) -> Value:
         total, *rest = (builder.extract_element(args[0], ir.IntType(32)(k)) for k in range(x.width))
         for term in rest:
             total = builder.fadd(total, term)
@@ -183,6 +183,13 @@ def lane_sum(typing: Any, x: Any) -> Any:
     return x.dtype(x), emit
 
 
+@intrinsic
+def imaginary(x: Type) -> tuple[Signature, object]:
+    """True in the lanes that hold the imaginary parts of complex numbers."""
+    result = Lanes(types.boolean, x.width)
+    return result(x), lambda *_: result.llvm([k % 2 for k in range(x.width)])
+
+
 def zeros(lanes: Lanes) -> Any:
     """Make a jitable function that returns lanes of zero."""
-    return intrinsic(lambda typing: (lanes(), lambda *_: lanes.llvm(None)))
+    return intrinsic(lambda: (lanes(), lambda *_: lanes.llvm(None)))

@@ -5,20 +5,18 @@
 The arguments are `Lanes` of float32 or float64, and `s` holds the step's `Scalars` in that type.
 """
 
-from typing import Any
-
 from .jit import jitable
-from .lanes import like, magnitude, sqrt, where
+from .lanes import Lanes, like, magnitude, sqrt, where
 from .scalars import Scalars
 
 
 @jitable
-def moments(g: Any, m: Any, v: Any, s: Scalars) -> tuple[Any, Any]:
-    return s.beta1 * m + s.gain1 * g, s.beta2 * v + s.gain2 * g * g
+def moments(g: Lanes, m: Lanes, v: Lanes, s: Scalars) -> tuple[Lanes, Lanes]:
+    return m * s.beta1 + g * s.gain1, v * s.beta2 + g * s.gain2 * g
 
 
 @jitable
-def descend(p: Any, m: Any, v: Any, s: Scalars, no_eps: bool) -> Any:
+def descend(p: Lanes, m: Lanes, v: Lanes, s: Scalars, no_eps: bool) -> Lanes:
     # c = 0 switches v off, and must do so even if v has overflowed.
     denominator = s.c * where(s.c > 0, sqrt(v), 0) + s.e
     move = s.a * m / denominator
@@ -26,13 +24,13 @@ def descend(p: Any, m: Any, v: Any, s: Scalars, no_eps: bool) -> Any:
 
 
 @jitable
-def flush(g: Any, m: Any, v: Any, smallest_normal: float) -> tuple[Any, Any]:
+def flush(g: Lanes, m: Lanes, v: Lanes, smallest_normal: float) -> tuple[Lanes, Lanes]:
     """Under zero gradients a moment would decay to a denormal and stick there, which is slow."""
     floor = where(g == 0, like(g, smallest_normal), 0)
     return where(magnitude(m) < floor, 0, m), where(v < floor, 0, v)
 
 
 @jitable
-def clamp(x: Any, low: Any, high: Any) -> Any:
+def clamp(x: Lanes, low: Lanes | float, high: Lanes | float) -> Lanes:
     """Clip to the range, and let NaN through."""
     return where(x < low, low, where(x > high, high, x))

@@ -1,4 +1,4 @@
-"""Each algorithm's per-step scalars, in float64, from the step count alone."""
+"""A group's options as the kernels see them, and what follows from them for one step."""
 
 import functools
 import math
@@ -6,30 +6,54 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from .jit import jitable, specialised
+from .records import Record, record
 
 
-class Hyper(NamedTuple):
-    """A group's options as the kernels see them. Flags are 0.0 or 1.0."""
+@record
+class Group(Record):
+    """Flags are 0.0 or 1.0, and a limit of 0.0 is none."""
 
     lr: float
+    lr_scale: float
     beta1: float
     beta2: float
     eps: float
     weight_decay: float
-    decoupled: float
+    decoupled_weight_decay: float
     raw_eps: float
     correct_bias: float
-    sign: float  # -1.0 to maximize
-    max_value: float  # inf for none
-    max_norm: float  # negative for none
+    maximize: float
+    conjugate_grad: float
+    max_grad_value: float
+    max_group_norm: float
+    max_grad_norm: float
+    skip_nonfinite: float
+    stochastic_rounding: float
     step_size: float  # negative for none
+    schedule: int  # the address of a compiled schedule that sets `lr`, or 0
+    features: int
+
+
+# What changes a kernel's code. A feature that is off is compiled out.
+L2, CLIP, CONJUGATE, STOCHASTIC, NO_EPS, STRIDED = (1 << bit for bit in range(6))
+
+
+@jitable
+def features_of(h: Group, unscales: bool) -> int:
+    return (
+        L2 * (h.weight_decay > 0.0 and h.decoupled_weight_decay == 0.0)
+        | CLIP * (unscales or h.max_grad_value + h.max_group_norm + h.max_grad_norm > 0.0)
+        | CONJUGATE * (h.conjugate_grad > 0.0)
+        | STOCHASTIC * (h.stochastic_rounding > 0.0)
+        | NO_EPS * (h.eps < 2.0**-126)  # the denominator could be zero
+    )
 
 
 class Scalars(NamedTuple):
     """What the element rule needs for one step. The letters are those in `rule`."""
 
     scale: float
-    rescale: float  # a second factor of s, for one that is too small for float32
+    rescale: float  # a second factor of s, for one that float32 cannot hold
     max_value: float
     l2: float
     beta1: float
@@ -40,77 +64,84 @@ class Scalars(NamedTuple):
     a: float
     c: float
     e: float
+    carry: float  # how many steps' worth of movement a part of m has yet to give
 
 
-# (options, t, 1 − β1^t, 1 − β2^t, k) -> (a, c, e)
-Algorithm = Callable[[Hyper, int, float, float, float], tuple[float, float, float]]
+# (options, lr, t, 1 − β1^t, 1 − β2^t, k) -> (a, c, e)
+Rule = Callable[[Group, float, int, float, float, float], tuple[float, float, float]]
 
 
 @jitable
-def adam(h: Hyper, t: int, bc1: float, bc2: float, k: float) -> tuple[float, float, float]:
+def adam(
+    h: Group, lr: float, t: int, bc1: float, bc2: float, k: float
+) -> tuple[float, float, float]:
     root = math.sqrt(bc2)
     if h.raw_eps > 0.0:
-        return h.lr * root / bc1, 1.0, h.eps
-    return h.lr / bc1, 1.0 / root, h.eps
+        return lr * root / bc1, 1.0, h.eps
+    return lr / bc1, 1.0 / root, h.eps
 
 
 @jitable
-def radam(h: Hyper, t: int, bc1: float, bc2: float, k: float) -> tuple[float, float, float]:
+def radam(
+    h: Group, lr: float, t: int, bc1: float, bc2: float, k: float
+) -> tuple[float, float, float]:
     limit = 2.0 / (1.0 - h.beta2) - 1.0
     rho = limit - 2.0 * t * (1.0 - bc2) / bc2
     if rho <= 5.0:
-        return h.lr / bc1, 0.0, 1.0
+        return lr / bc1, 0.0, 1.0
     r = math.sqrt((rho - 4.0) * (rho - 2.0) * limit / ((limit - 4.0) * (limit - 2.0) * rho))
-    a, c, e = adam(h, t, bc1, bc2, k)
+    a, c, e = adam(h, lr, t, bc1, bc2, k)
     return r * a, c, e
 
 
 @jitable
 def transformers_adamw(
-    h: Hyper, t: int, bc1: float, bc2: float, k: float
+    h: Group, lr: float, t: int, bc1: float, bc2: float, k: float
 ) -> tuple[float, float, float]:
     if h.step_size >= 0.0:
         size = h.step_size
     elif h.correct_bias > 0.0:
-        size = h.lr * math.sqrt(bc2) / bc1
+        size = lr * math.sqrt(bc2) / bc1
     else:
-        size = h.lr
+        size = lr
     return k * size, 1.0, h.eps
 
 
-@jitable
-def bias_corrections(beta1: float, beta2: float, t: int) -> tuple[float, float]:
-    """1 − β1^t and 1 − β2^t, by repeated squaring.
-
-    Working on the complements avoids the cancellation in 1 − pow(β, t), which RAdam's ρ
-    magnifies, and needs no maths library, so every target gets the same bits.
-    """
-    bc1 = bc2 = 0.0
-    square1, square2 = 1.0 - beta1, 1.0 - beta2
-    while t > 0:
-        if t & 1 == 1:
-            bc1 += square1 * (1.0 - bc1)
-            bc2 += square2 * (1.0 - bc2)
-        square1 += square1 * (1.0 - square1)
-        square2 += square2 * (1.0 - square2)
-        t >>= 1
-    return bc1, bc2
-
-
 @functools.cache
-def make_scalars(algorithm: Algorithm) -> Callable[[Hyper, int, float], Scalars]:
-    """Complete an algorithm with what all of them share."""
+def make_scalars(rule: Rule) -> Callable[[Group, int, float], Scalars]:
+    """Complete an algorithm's rule with what all of them share."""
 
-    @specialised(algorithm.__name__)
-    def scalars(h: Hyper, t: int, scale: float) -> Scalars:
-        decoupled_decay = h.decoupled * h.weight_decay
-        k = 1.0 - h.lr * decoupled_decay
-        bc1, bc2 = bias_corrections(h.beta1, h.beta2, t)
-        a, c, e = algorithm(h, t, bc1, bc2, k)
-        rescale = 2.0**-64 if scale < 2.0**-100 and h.max_norm >= 0.0 else 1.0
+    @specialised(rule.__name__)
+    def scalars(h: Group, t: int, scale: float) -> Scalars:
+        # 1 − β^t by repeated squaring. Working on the complements avoids the cancellation that
+        # RAdam's ρ magnifies, and needs no maths library, so every target gets the same bits.
+        bc1 = bc2 = 0.0
+        square1, square2, bits = 1.0 - h.beta1, 1.0 - h.beta2, t
+        while bits > 0:
+            if bits & 1 == 1:
+                bc1 += square1 * (1.0 - bc1)
+                bc2 += square2 * (1.0 - bc2)
+            square1 += square1 * (1.0 - square1)
+            square2 += square2 * (1.0 - square2)
+            bits >>= 1
+        lr, decoupled_decay = h.lr * h.lr_scale, h.decoupled_weight_decay * h.weight_decay
+        k = 1.0 - lr * decoupled_decay
+        a, c, e = rule(h, lr, t, bc1, bc2, k)
+        rescale = 2.0**-100 if scale < 2.0**-100 else 2.0**100 if scale > 2.0**100 else 1.0
         return Scalars(
-            h.sign * scale / rescale, rescale, h.max_value, h.weight_decay - decoupled_decay,
-            h.beta1, 1.0 - h.beta1, h.beta2, 1.0 - h.beta2, k, a, c, e,
-        )  # fmt: skip
+            scale=(1.0 - 2.0 * h.maximize) * scale / rescale,
+            rescale=rescale,
+            max_value=h.max_grad_value if h.max_grad_value > 0.0 else math.inf,
+            l2=h.weight_decay - decoupled_decay,
+            beta1=h.beta1,
+            gain1=1.0 - h.beta1,
+            beta2=h.beta2,
+            gain2=1.0 - h.beta2,
+            k=k,
+            a=a,
+            c=c,
+            e=e,
+            carry=bc1 / (1.0 - h.beta1) - 1.0,
+        )
 
     return scalars

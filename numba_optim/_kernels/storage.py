@@ -1,39 +1,41 @@
 """Reading and writing any storage format as lanes of the type that elements are computed in."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import NamedTuple
 
 from numba import float32, float64, uint32
 
 from . import halves
-from .jit import specialised
-from .lanes import cast
-from .memory import Format, Machine, loader, storer
+from .formats import Format
+from .jit import Type, specialised
+from .lanes import Lanes, cast
+from .memory import At, Machine, Read, Write, loader, storer
 
 
-def codec(name: str, machine: Machine) -> tuple[Any, Any]:
-    """The functions that decode and encode a 16-bit format."""
+class Codec(NamedTuple):
+    """Between float32 and the bits of a 16-bit format."""
+
+    decode: Callable[[Lanes], Lanes]
+    encode: Callable[[Lanes], Lanes]
+
+
+def codec(name: str, machine: Machine) -> Codec:
     if name == "bfloat16":
-        return halves.decode_bfloat16, halves.encode_bfloat16
+        return Codec(halves.decode_bfloat16, halves.encode_bfloat16)
     if machine.native_float16:
-        return halves.decode_float16, halves.encode_float16
-    return halves.decode_float16_in_software, halves.encode_float16_in_software
+        return Codec(halves.decode_float16, halves.encode_float16)
+    return Codec(halves.decode_float16_in_software, halves.encode_float16_in_software)
 
 
 @functools.cache
-def make_read(
-    operand: int, stored: Format | None, real: Any, strided: bool, machine: Machine
-) -> Any:
-    """Make `read(at)`."""
-    if stored is None:
-        return None
+def make_read(operand: int, stored: Format, real: Type, machine: Machine) -> Read:
     if stored.bytes > 2:
-        return loader(operand, stored, real, strided, machine)
-    load = loader(operand, stored, uint32, strided, machine)
-    decode, _ = codec(stored.name, machine)
+        return loader(operand, stored, real, machine)
+    load, decode = loader(operand, stored, uint32, machine), codec(stored.name, machine).decode
 
-    @specialised(operand, stored, real, strided, machine)
-    def read(at: Any) -> Any:
+    @specialised(operand, stored, real, machine)
+    def read(at: At) -> Lanes:
         return cast(decode(load(at)), real)
 
     return read
@@ -41,24 +43,17 @@ def make_read(
 
 @functools.cache
 def make_write(
-    operand: int,
-    stored: Format | None,
-    real: Any,
-    stochastic: bool,
-    strided: bool,
-    machine: Machine,
-) -> Any:
-    """Make `write(at, lanes, noise)`. The noise is for stochastic rounding to 16 bits."""
-    if stored is None:
-        return None
-    store = storer(operand, stored, strided, machine)
+    operand: int, stored: Format, real: Type, stochastic: bool, machine: Machine
+) -> Write:
+    """The noise that it takes is for stochastic rounding to 16 bits."""
+    store = storer(operand, stored, machine)
     if stored.bytes > 2:
         return store
-    _, encode = codec(stored.name, machine)
+    encode = codec(stored.name, machine).encode
     from_double, bfloat16 = real == float64, stored.name == "bfloat16"
 
-    @specialised(operand, stored, real, stochastic, strided, machine)
-    def write(at: Any, x: Any, noise: Any) -> None:
+    @specialised(operand, stored, real, stochastic, machine)
+    def write(at: At, x: Lanes, noise: Lanes) -> None:
         single = halves.round_to_odd(x) if from_double else cast(x, float32)
         if not stochastic:
             bits = encode(single)

@@ -1,115 +1,130 @@
-"""The table that describes one step to the kernels.
+"""The table that describes a step to the kernels.
 
-It is one block of memory: a header, a record for each group, a row for each parameter, the
-axes of the strided rows, and room for partial sums. Offsets count from the table's start, so
-it can be copied to a device as it is.
+It is one block of records, which lasts from step to step. The host writes the `Table`, the
+groups, the rows and their axes. The kernels write the rest, so a GPU's copy of the first part
+stays as it was sent.
 """
 
-import struct
-from typing import Any, NamedTuple
+from ctypes import c_double, c_float, c_int64, c_uint8
+from typing import Annotated, Self
 
-import numba
-import numpy as np
 from llvmlite import ir
 from numba import types
 
-from .jit import intrinsic, jitable
-from .scalars import Hyper, Scalars
-
-# The arrays that a row may name. ELEMENT is no memory: its "address" is the element's number.
-OPERANDS = 13
-(
-    PARAM, GRAD, EXP_AVG, EXP_AVG_SQ, MAX_EXP_AVG_SQ, MASTER, LOW, HIGH,
-    PARAM_OUT, EXP_AVG_OUT, EXP_AVG_SQ_OUT, HALF_OUT, ELEMENT,
-) = range(OPERANDS)  # fmt: skip
+from .jit import Builder, Context, Signature, Type, Value, divide, intrinsic, jitable
+from .operands import COUNT
+from .records import WORD, Record, accessor, place_of, record, words_at
+from .scalars import Group, Scalars
 
 # What the read-only pass before the update looks for.
 NOTHING, FINITENESS, NORM, GROUP_NORMS = range(4)
+# Chunks are the units of threading and of the partial sums. They depend on the arrays alone, so
+# no result depends on the number of threads.
+SMALLEST_CHUNK, MOST_CHUNKS = 4096, 2048
+FORMAT_WORDS = -(-COUNT // 8)
+
+ByOperand = Annotated[list[int], c_int64 * COUNT]
 
 
-class Record(NamedTuple):
-    """One layout, for NumPy, for `struct` and for compiled code."""
+@record
+class Axis(Record):
+    """One axis of a row's arrays, and the part of it that this step updates."""
 
-    dtype: np.dtype[Any]
-    pack: Any
-    at: Any  # jitable: address -> record
-
-
-def pointer(builder: Any, address: Any, pointee: Any) -> Any:
-    """Emit a pointer to main memory, which on a GPU is faster than a pointer to any memory."""
-    has_spaces = builder.module.triple.startswith(("amdgcn", "nvptx"))
-    return builder.inttoptr(address, pointee.as_pointer(1 if has_spaces else 0))
-
-
-def record(integers: str, floats: str = "", spare_words: int = 0) -> Record:
-    """Define a record of named int64 fields, named float64 fields, then unnamed words."""
-    fields: list[Any] = [(name, "i8") for name in integers.split()]
-    fields += [(name, "f8") for name in floats.split()]
-    fields += [("spare", "i8", (spare_words,))] if spare_words else []
-    dtype = np.dtype(fields, align=True)
-    kind = numba.from_dtype(dtype)
-
-    @intrinsic
-    def at(typing: Any, address: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            generic = context.get_value_type(kind)
-            place = pointer(builder, args[0], generic.pointee)
-            return place if place.type == generic else builder.addrspacecast(place, generic)
-
-        return kind(types.int64), emit
-
-    layout = f"={len(integers.split())}q{len(floats.split())}d{8 * spare_words}x"
-    return Record(dtype, struct.Struct(layout).pack, at)
+    length: int
+    dense: int  # its stride, in elements, if the arrays lie in one piece and in one order
+    start: int
+    step: int  # 0 if one position is picked, so that the gradient lacks this axis
+    extent: int
+    indices: int  # the address of `extent` positions, which stand in for `start` and `step`
+    strides: ByOperand  # in bytes
 
 
-HEADER = record(
-    # counts: the address of the step counts, the optimizer's first; 0 if the rows bring theirs.
-    "rows rows_offset partials_offset elements groups counts measure measured skipped",
-    "grad_scale norm",
-)
-GROUP = record("", " ".join((*Hyper._fields, "squares")))
-ROW = record(
-    " ".join(f"address{operand}" for operand in range(OPERANDS))
-    # A row's elements are cut into chunks: the units of threading and of the partial sums.
-    + " size first_element chunk first_chunk group slot step key axes axes_offset indices"
-    + " update measure scalars",
-    "squares",
-    spare_words=len(Scalars._fields) * 3 // 2,  # a float64 copy, then a float32 copy
-)
-HEADER_BYTES, GROUP_BYTES, ROW_BYTES = (r.dtype.itemsize for r in (HEADER, GROUP, ROW))
-SPARE_OFFSET = ROW_BYTES - ROW.dtype["spare"].itemsize
-AXIS_BYTES = 8 * (1 + OPERANDS)  # an extent, then each operand's stride
-header_at, group_at, row_at = HEADER.at, GROUP.at, ROW.at
+@record
+class Sum(Record):
+    squares: float
 
 
-def reader(kind: Any, offset: int = 0) -> Any:
-    """Make a jitable function that reads a number or a uniform tuple from an address."""
+@record
+class Work(Record):
+    """What the kernels find out about a row."""
 
-    @intrinsic
-    def read(typing: Any, address: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            start = builder.add(args[0], ir.IntType(64)(offset))
-            return builder.load(pointer(builder, start, context.get_value_type(kind)))
+    squares: float
+    step: int
+    shared: Self  # whose scalars serve this row: neighbours mostly have the same
+    wide: Annotated[Scalars, c_double * len(Scalars._fields)]
+    narrow: Annotated[Scalars, c_float * len(Scalars._fields)]
 
-        return kind(types.int64), emit
 
-    return read
+@record
+class Row(Record):
+    """The update of one parameter. The integers that name operands have a bit for each."""
+
+    formats: Annotated[list[int], c_uint8 * (8 * FORMAT_WORDS)]  # these two choose the kernel
+    features: int
+    active: int  # whether it has a gradient
+    size: int  # the elements to update
+    chunk: int
+    on_host: int  # the operands that are not in a GPU's memory
+    compact: int  # those that hold only the part that this step updates
+    group: Group
+    group_number: int
+    work: Work
+    kernels: int  # for the target's use
+    partials: Sum  # one for each chunk
+    key: int  # of stochastic rounding
+    used: int
+    stored: int
+    irregular: int  # the operands that do not follow `Axis.dense`
+    ndim: int
+    layout: Axis  # the arrays' own axes
+    axis_count: int  # 0 if the row is flat: its operands can be run through as they lie
+    axes: Axis  # else the axes to walk, innermost first, from `origins`
+    addresses: ByOperand
+    origins: ByOperand
+
+
+@record
+class Verdict(Record):
+    skipped: int
+    norm: float
+    grad_scale: float
+
+
+@record
+class Table(Record):
+    # Changes whenever the table is bound or edited. A signal handler can do that in the middle
+    # of a step, which then finds its ticket stale and starts again.
+    ticket: int
+    row_count: int
+    rows: Row
+    group_count: int
+    groups: Group
+    totals: Sum  # one for each group
+    verdict: Verdict
+    counts: int  # the address of the step counts, the optimizer's first; or 0, to use `step`
+    step: int
+    elements: int
+    measure: int
+    grad_scale: float
+    found_inf: int
+    # Those two may be one-element arrays on a GPU, which the host cannot read without a wait.
+    scale_address: int
+    scale_size: int  # 0 if there is none
+    found_address: int
+    found_bits: int  # those of its bits that can make it true
+    decide: int  # for the target's use
+
+
+table_at, row_at, axis_at = accessor(Table), accessor(Row), accessor(Axis)
+Addresses = tuple[int, ...]
 
 
 @intrinsic
-def write(typing: Any, address: Any, value: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        builder.store(args[1], pointer(builder, args[0], args[1].type))
-
-    return types.void(types.int64, types.unliteral(value)), emit
-
-
-@intrinsic
-def narrow(typing: Any, scalars: Any) -> Any:
+def narrow(scalars: Type) -> tuple[Signature, object]:
     """`Scalars` in float32."""
     result = types.NamedUniTuple(types.float32, scalars.count, Scalars)
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def emit(context: Context, builder: Builder, _: Signature, args: list[Value]) -> Value:
         wide = (builder.extract_value(args[0], k) for k in range(scalars.count))
         return context.make_tuple(
             builder, result, [builder.fptrunc(x, ir.FloatType()) for x in wide]
@@ -118,62 +133,42 @@ def narrow(typing: Any, scalars: Any) -> Any:
     return result(scalars), emit
 
 
-NARROW_OFFSET = 8 * len(Scalars._fields)
-read_int = reader(types.int64)
-read_float = reader(types.float64)
-read_operands = reader(types.UniTuple(types.int64, OPERANDS))
-read_hyper = reader(types.NamedUniTuple(types.float64, len(Hyper._fields), Hyper))
-read_scalars = {
-    real: reader(types.NamedUniTuple(real, len(Scalars._fields), Scalars), offset)
-    for real, offset in ((types.float64, 0), (types.float32, NARROW_OFFSET))
-}
+@intrinsic
+def all_of(by_operand: Type) -> tuple[Signature, object]:
+    """Load a value for each operand. Those that a kernel does not use cost nothing."""
+    result = types.UniTuple(types.int64, COUNT)
+
+    def emit(context: Context, builder: Builder, _: Signature, args: list[Value]) -> Value:
+        return builder.load(place_of(context, builder, args[0], WORD(0), result))
+
+    return result(by_operand), emit
 
 
 @intrinsic
-def divide(typing: Any, dividend: Any, divisor: Any) -> Any:
-    """`divmod` without Python's handling of signs and zero."""
-    result = types.UniTuple(types.int64, 2)
+def moved(
+    addresses: Type, strides: Type, compact: Type, place: Type, position: Type
+) -> tuple[Signature, object]:
+    """Go along an axis: to `place` in the compact operands, and to `position` in the others."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return context.make_tuple(builder, result, [builder.udiv(*args), builder.urem(*args)])
+    def emit(context: Context, builder: Builder, _: Signature, args: list[Value]) -> Value:
+        def move(k: int) -> Value:
+            is_compact = builder.icmp_signed("!=", builder.and_(args[2], WORD(1 << k)), WORD(0))
+            distance = builder.select(is_compact, args[3], args[4])
+            offset = builder.mul(builder.extract_value(args[1], k), distance)
+            return builder.add(builder.extract_value(args[0], k), offset)
 
-    return result(types.int64, types.int64), emit
+        return context.make_tuple(builder, addresses, [move(k) for k in range(COUNT)])
 
-
-@intrinsic
-def advance(typing: Any, addresses: Any, strides: Any, distance: Any) -> Any:
-    """addresses + strides·distance, for every operand."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        moved = [
-            builder.add(
-                builder.extract_value(args[0], k),
-                builder.mul(builder.extract_value(args[1], k), args[2]),
-            )
-            for k in range(OPERANDS)
-        ]
-        return context.make_tuple(builder, addresses, moved)
-
-    return addresses(addresses, strides, types.int64), emit
+    return addresses(addresses, strides, *[types.int64] * 3), emit
 
 
 @jitable
-def locate(table: int, row_address: int, index: int) -> tuple[Any, Any, int]:
-    """Find an element of a strided row: its addresses, the strides on, and how far those hold."""
-    row = row_at(row_address)
-    addresses = read_operands(row_address)
-    axis = table + row.axes_offset
-    strides = read_operands(axis + 8)
-    run = read_int(axis)
-    position = 0
-    for depth in range(row.axes):
-        index, position = divide(index, read_int(axis))
-        if depth == 0:
-            run -= position
-        addresses = advance(addresses, read_operands(axis + 8), position)
-        axis += AXIS_BYTES
-    if row.indices != 0:
-        # Sparse rows: one more set of strides, for the operands that are reached by row number.
-        number = read_int(row.indices + 8 * position)
-        addresses = advance(addresses, read_operands(axis + 8), number)
-    return addresses, strides, run
+def locate(row: Row, index: int) -> Addresses:
+    """The addresses of an element of a row that is not flat."""
+    addresses: Addresses = all_of(row.origins)
+    for depth in range(row.axis_count):
+        axis = row.axes[depth]
+        index, place = divide(index, axis.extent)
+        position = words_at(axis.indices)[place] if axis.indices != 0 else place
+        addresses = moved(addresses, all_of(axis.strides), row.compact, place, position)
+    return addresses

@@ -3,20 +3,20 @@
 import functools
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numba
 
-from .._arrays import View
+from .._base.arrays import View
 from .._errors import TargetUnavailableError
-from . import cuda, hip
-from .binding import Binding
-from .cpu import Cpu
-from .gpu import Gpu, device_for, device_holding
+from .._guards import uninterrupted
+from .._native import objects
+from .._plan.buffer_binding import TARGET_SETTING as SETTING
+from .cpu.target import Cpu
+from .gpu import cuda, hip
+from .gpu.target import Gpu, device_for
 from .protocol import Target
 
-SETTING = "NUMBA_OPTIM_TARGET"
-GPUS: dict[str, Any] = {"hip": hip, "cuda": cuda}
+GPUS = {"hip": hip, "cuda": cuda}
 NAMES = ("cpu", *GPUS)
 
 
@@ -25,9 +25,12 @@ def obstacle(name: str) -> str | None:
     """Why a target cannot run, or None if it can."""
     if numba.config.DISABLE_JIT:
         return f"target {name!r} cannot run: NUMBA_DISABLE_JIT forbids compiling; unset it"
+    if problem := objects.obstacle():
+        return f"target {name!r} cannot run: {problem}"
     try:
         if name != "cpu":
-            GPUS[name].bind()
+            with uninterrupted():  # any exception in there counts as the target's failure
+                GPUS[name].bind()
     except TargetUnavailableError as error:
         return str(error)
     return None
@@ -43,7 +46,7 @@ def available_targets() -> list[str]:
     return [n for n in NAMES if (n == "cpu" or GPUS[n].plausible()) and not obstacle(n)]
 
 
-def preferences(requested: Any) -> tuple[str, ...]:
+def preferences(requested: object) -> tuple[str, ...]:
     """The names in a `target=` option, in order, after the environment has had its say."""
     source = "target"
     if isinstance(requested, str) and requested == "auto" and os.environ.get(SETTING):
@@ -61,7 +64,7 @@ def preferences(requested: Any) -> tuple[str, ...]:
     return tuple(names)
 
 
-def choose(requested: Any, arrays: Mapping[str, View]) -> tuple[str, int]:
+def choose(requested: object, arrays: Mapping[str, View]) -> tuple[str, int]:
     """The first requested target that can update the labelled arrays: its name and device."""
     on_device = {label: view for label, view in arrays.items() if view.on_device}
     names: list[str] = []
@@ -77,10 +80,10 @@ def choose(requested: Any, arrays: Mapping[str, View]) -> tuple[str, int]:
             if not on_device:
                 return name, 0
         else:
-            binding: Binding = GPUS[name].bind()
+            vendor = GPUS[name].bind()
             filled = [view for view in on_device.values() if view.size]
-            if not filled or device_holding(binding, filled[0]) is not None:
-                return name, device_for(binding, on_device)
+            if not filled or vendor.device_holding(filled[0].address) is not None:
+                return name, device_for(vendor, on_device)
             strangers = f"is not in the memory of a {name!r} device"
     if obstacles and not strangers:
         raise TargetUnavailableError("\n".join(obstacles))

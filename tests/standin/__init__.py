@@ -7,6 +7,8 @@ numba-hip or numba-cuda compiles each kernel to a real code object and launches 
 import contextlib
 import ctypes
 import functools
+import hashlib
+import json
 import os
 import re
 import traceback
@@ -22,8 +24,6 @@ HOST_FUNCTIONS = {
     "llvm.nvvm.read.ptx.sreg.tid.x": "standin_thread",
     "llvm.nvvm.barrier0": "standin_barrier",
 }
-bitcode_of = {}  # by AMD code object
-_modules_of = {}  # by the name of an NVIDIA kernel
 _engines = []
 
 
@@ -66,20 +66,26 @@ def _for_host(text):
     return text
 
 
-def _kernel_in(image):
-    """The kernel's name, and the IR of its modules."""
-    if target() == "cuda":
-        return image.decode(), _modules_of[image.decode()]
-    from numba.hip.util import llvmutils
+def _note_for(image):
+    """Where a kernel's IR is kept. A later process may load the kernel from the package's cache."""
+    folder = Path(
+        _find()[1]._name if target() == "hip" else os.environ["LD_LIBRARY_PATH"].split(":")[0]
+    )
+    folder = (folder.parent if target() == "hip" else folder) / "kernels"
+    folder.mkdir(exist_ok=True)
+    return folder / hashlib.sha256(image).hexdigest()
 
-    text = llvmutils.to_ir(bitcode_of[image]).decode()
-    return re.search(r'amdgpu_kernel void @"?([\w.$]+)', text)[1], [text]
+
+def _remember(image, name, texts):
+    draft = _note_for(image).with_suffix(f".{os.getpid()}")
+    draft.write_text(json.dumps([name, texts]))
+    draft.replace(_note_for(image))
 
 
 @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.POINTER(ctypes.c_void_p))
 def _build(image, size, address):
     try:
-        name, texts = _kernel_in(ctypes.string_at(image, size))
+        name, texts = json.loads(_note_for(ctypes.string_at(image, size)).read_text())
         module, *others = (llvm.parse_assembly(_for_host(text)) for text in texts)
         for other in others:
             module.link_in(other)
@@ -103,13 +109,15 @@ def _build(image, size, address):
 
 
 def _watch_hip():
-    from numba.hip.util import comgrutils
+    from numba.hip.util import comgrutils, llvmutils
 
     compile_bitcode = comgrutils.compile_bc
 
     def remembering(bitcode, **options):
         result = compile_bitcode(bitcode, **options)
-        bitcode_of[bytes(memoryview(result[0]))] = bitcode
+        text = llvmutils.to_ir(bitcode).decode()
+        name = re.search(r'amdgpu_kernel void @"?([\w.$]+)', text)[1]
+        _remember(bytes(memoryview(result[0])), name, [text])
         return result
 
     comgrutils.compile_bc = remembering
@@ -121,7 +129,7 @@ def _watch_cuda():
     get_cubin = CUDACodeLibrary.get_cubin
 
     def remembering(library, *arguments, **options):
-        _modules_of[library._entry_name] = library.llvm_strs
+        _remember(library._entry_name.encode(), library._entry_name, library.llvm_strs)
         return get_cubin(library, *arguments, **options)
 
     CUDACodeLibrary.get_cubin = remembering

@@ -29,6 +29,7 @@ SAME(cuStreamCreate, hipStreamCreateWithFlags)
 SAME(cuStreamDestroy, hipStreamDestroy)
 SAME(cuStreamSynchronize, hipStreamSynchronize)
 SAME(cuStreamWaitEvent, hipStreamWaitEvent)
+SAME(cuStreamIsCapturing, hipStreamIsCapturing)
 SAME(cuEventCreate, hipEventCreateWithFlags)
 SAME(cuEventDestroy, hipEventDestroy)
 SAME(cuEventRecord, hipEventRecord)
@@ -48,6 +49,12 @@ SAME(cuPointerGetAttribute, hipPointerGetAttribute)
 SAME(cuFuncGetAttribute, hipFuncGetAttribute)
 SAME(cuKernelGetAttribute, hipFuncGetAttribute)
 SAME(cuLaunchKernel, hipModuleLaunchKernel)
+SAME(cuMemAlloc_v2, hipMalloc)
+SAME(cuMemFree_v2, hipFree)
+SAME(cuMemsetD8_v2, hipMemsetD8)
+SAME(cuMemcpyHtoDAsync_v2, hipMemcpyHtoDAsync)
+SAME(cuMemcpyDtoHAsync_v2, hipMemcpyDtoHAsync)
+SAME(cuEventDestroy_v2, hipEventDestroy)
 
 int cuDriverGetVersion(int *version) { *version = 12090; return OK; }
 int cuDevicePrimaryCtxRelease(int number) { return OK; }
@@ -73,6 +80,9 @@ int cuLibraryGetKernel(Module **kernel, void *library, const char *name) {
   memcpy((*kernel)->image, name, (*kernel)->size = strlen(name));
   return OK;
 }
+
+int cuModuleLoadData(void **module, const void *code) { return cuLibraryLoadData(module, code); }
+int cuModuleGetFunction(Module **kernel, void *module, const char *name) { return cuLibraryGetKernel(kernel, module, name); }
 
 typedef struct { unsigned grid[3], block[3], shared; long stream; } Launch;
 int cuLaunchKernelEx(const Launch *l, Module *kernel, int64_t **arguments, void **extra) {

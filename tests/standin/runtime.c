@@ -137,6 +137,8 @@ int hipStreamCreateWithFlags(long *stream, unsigned flags) {
   *stream = next_stream++;
   return *stream < STREAMS ? OK : NO_MEMORY;
 }
+int standin_capturing; /* set by the tests */
+int hipStreamIsCapturing(long stream, int *status) { *status = standin_capturing; return OK; }
 int hipStreamDestroy(long stream) { return OK; }
 int hipStreamSynchronize(long stream) { LOCKED; return wait_for(end_of(stream)); }
 int hipStreamWaitEvent(long stream, Event *event, unsigned flags) { LOCKED; return queue(stream, (Work){.after = *event}); }

@@ -1,0 +1,1 @@
+"""What every layer above needs: arrays, trees, checked values and guards."""

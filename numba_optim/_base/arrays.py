@@ -1,0 +1,143 @@
+"""One description for NumPy arrays and device arrays."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._kernels.formats import COMPLEX_PARTS, FLOATS, DType, dtype_named, is_floating
+from .._native.objects import data_address
+from . import tensors
+
+Array = NDArray[Any]
+Shape = tuple[int, ...]
+
+
+class View(NamedTuple):
+    """Where an array's elements are. `owner` keeps them there, and is the ndarray on the host."""
+
+    address: int
+    shape: Shape
+    strides: Shape
+    dtype: DType
+    owner: Any
+    on_device: bool = False
+    stream: int | None = 0  # None if only DLPack can order its work, as for JAX
+    writable: bool = True
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def extent(self) -> tuple[int, int]:
+        """The first address, and the one after the last."""
+        if 0 in self.shape:
+            return self.address, self.address
+        low, high = self.address, self.address + self.dtype.itemsize
+        for length, stride in zip(self.shape, self.strides, strict=True):
+            if stride < 0:
+                low += (length - 1) * stride
+            else:
+                high += (length - 1) * stride
+        return low, high
+
+    @property
+    def place(self) -> tuple[int, Shape, Shape, DType]:
+        """What must stay the same while a step relies on the array."""
+        return self.address, self.shape, self.strides, self.dtype
+
+    def same_elements(self, other: "View") -> bool:
+        steps = zip(self.shape, self.strides, other.strides, strict=False)
+        return (self.address, self.shape, self.dtype) == (
+            other.address, other.shape, other.dtype,
+        ) and all(length == 1 or ours == theirs for length, ours, theirs in steps)  # fmt: skip
+
+    def part(self, offset: int, shape: Shape, strides: Shape, dtype: DType) -> "View":
+        """An array inside this contiguous one."""
+        owner = self.owner
+        if not self.on_device:
+            owner = np.ndarray(shape, dtype, owner, offset, strides)
+        return View(self.address + offset, shape, strides, dtype, owner, self.on_device)
+
+
+def dense_strides(shape: Shape, itemsize: int, like: Shape | None = None) -> Shape:
+    """Strides without gaps: in C order, or with the axes in the order of the strides `like`."""
+    axes = list(range(len(shape)))[::-1]
+    if like is not None:
+        axes.sort(key=lambda axis: abs(like[axis]))
+    strides = [0] * len(shape)
+    for axis in axes:
+        strides[axis] = itemsize
+        itemsize *= max(shape[axis], 1)
+    return tuple(strides)
+
+
+def host_view(array: Array) -> View:
+    address, writable = data_address(array), array.flags.writeable
+    return View(address, array.shape, array.strides, array.dtype, array, writable=writable)
+
+
+def view_of(array: object, what: str) -> View | None:
+    """Describe a NumPy or device array. Anything else gives None."""
+    if isinstance(array, np.ndarray):
+        return host_view(array)
+    try:
+        interface = getattr(array, "__cuda_array_interface__", None)
+    except (RuntimeError, TypeError) as error:
+        raise TypeError(f"{what} does not expose its device memory: {error}") from error
+    if interface is None:
+        return None
+    if interface.get("mask") is not None:
+        raise TypeError(f"{what} is a masked device array; pass its data instead")
+    dtype = np.dtype(interface["typestr"])
+    if dtype.kind == "V" and dtype.itemsize == 2:  # the interface has no other name for it
+        dtype = dtype_named("bfloat16")
+    shape = tuple(interface["shape"])
+    strides = tuple(interface.get("strides") or dense_strides(shape, dtype.itemsize))
+    address, read_only = interface["data"]
+    stream: int | None = interface.get("stream") or tensors.current_stream(array)
+    if stream == 1:  # the interface's name for the default stream
+        stream = 0
+    if "stream" not in interface and hasattr(array, "__dlpack__") and not tensors.is_tensor(array):
+        stream = None
+    return View(address or 0, shape, strides, dtype, array, True, stream, not read_only)
+
+
+def has_mask(array: object) -> bool:
+    """Whether it is a masked array: NumPy's, or one that follows it as astropy's does."""
+    return isinstance(array, np.ndarray) and hasattr(array, "mask")
+
+
+def writable_view(array: object, what: str, written: bool = True) -> View:
+    """Describe an array that is to be updated in place, or say why it cannot be."""
+    view = view_of(array, what)
+    if view is None:
+        raise TypeError(
+            f"{what} is a {type(array).__name__}, not an array that can be updated in place; "
+            + _way_to_share(array)
+        )
+    if has_mask(array):
+        raise TypeError(f"{what} is a masked array, whose mask would be ignored; pass its .data")
+    if not is_floating(view.dtype):
+        raise TypeError(
+            f"{what} has dtype {view.dtype}; convert it to one of "
+            f"{', '.join((*FLOATS, *COMPLEX_PARTS))}"
+        )
+    if written and not view.writable:
+        raise ValueError(f"{what} is read-only; pass a writable copy")
+    return view
+
+
+def _way_to_share(value: object) -> str:
+    """Advice that leaves the user's object and the optimizer on the same memory."""
+    for attribute in ("magnitude", "data", "values"):  # pint, xarray and pandas
+        inner = getattr(value, attribute, None)
+        if isinstance(inner, np.ndarray) and inner.flags.writeable:
+            return f"pass its .{attribute}, which shares its memory"
+    if tensors.is_tensor(value):
+        return "pass its .detach().numpy(), which shares its memory"
+    if isinstance(value, memoryview) or hasattr(value, "buffer_info"):
+        return "pass np.asarray(value), which shares its memory"
+    return "make it a NumPy array with np.array(value), and use that array in your model too"

@@ -1,0 +1,35 @@
+"""What the standard protocols do not say about a torch tensor. This never imports torch."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from .._kernels.formats import dtype_named
+
+
+def is_tensor_type(kind: type) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and issubclass(kind, torch.Tensor)
+
+
+def is_tensor(value: object) -> bool:
+    return is_tensor_type(type(value))
+
+
+def current_stream(array: Any) -> int:
+    """A tensor names no stream: its work is on torch's current one."""
+    if not is_tensor(array):
+        return 0
+    return int(sys.modules["torch"].cuda.current_stream(array.device).cuda_stream)
+
+
+def by_value(tensor: Any) -> Any:
+    """A NumPy array, or a tensor on a GPU, whose memory holds the values that the tensor shows."""
+    tensor = tensor.detach().resolve_conj().resolve_neg()
+    if tensor.is_cuda:
+        return tensor
+    torch = sys.modules["torch"]
+    if tensor.dtype == torch.bfloat16:
+        return tensor.view(torch.int16).numpy().view(dtype_named("bfloat16"))
+    return np.asarray(tensor)

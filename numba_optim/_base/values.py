@@ -1,0 +1,56 @@
+"""Checks of single values. Each takes the value and its name, and returns it in plain form."""
+
+import math
+import numbers
+from typing import Any
+
+import numpy as np
+
+
+def number(value: Any, name: str) -> float:
+    if type(value) is float:
+        return value
+    if not isinstance(value, bool | np.bool_ | str | bytes | complex | np.complexfloating):
+        try:
+            return float(value)
+        except (TypeError, ValueError):
+            pass
+        except OverflowError:
+            return math.inf if value > 0 else -math.inf
+    raise TypeError(f"{name} is {value!r}; it must be a real number")
+
+
+def non_negative(value: Any, name: str) -> float:
+    result = number(value, name)
+    if not 0 <= result < math.inf:
+        raise ValueError(f"{name} is {value!r}; it must be finite and at least 0")
+    return result
+
+
+def whole_number(value: Any, name: str, least: int = 0) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} is {value!r}; it must be an integer")
+    if not least <= int(value) < 2**62:
+        raise ValueError(f"{name} is {value!r}; it must be at least {least}, and below 2**62")
+    return int(value)
+
+
+def beta(value: Any, name: str) -> float:
+    result = number(value, name)
+    if not 0 <= result < 1:
+        raise ValueError(f"{name} is {value!r}; it must be at least 0 and less than 1")
+    return result
+
+
+def flag(value: Any, name: str) -> bool:
+    if not isinstance(value, int | np.bool_ | np.integer) or value not in (0, 1):
+        raise TypeError(f"{name} is {value!r}; it must be True or False")
+    return bool(value)
+
+
+def pair(value: Any, name: str, form: str) -> tuple[Any, Any]:
+    if isinstance(value, np.ndarray) and value.ndim:
+        value = list(value)
+    if not isinstance(value, tuple | list) or len(value) != 2:
+        raise ValueError(f"{name} is {value!r}; it must be a pair {form}")
+    return value[0], value[1]

@@ -1,0 +1,1 @@
+"""The one sequence of a step, and the state that it updates."""

@@ -1,0 +1,134 @@
+"""Binding arrays on a GPU. Only Python can describe them, so it does as little as it can."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .._base import tensors
+from .._base.arrays import View
+from .._base.trees import match
+from .._kernels.formats import is_floating
+from .._model.gradients import as_view
+from .._model.parameters import CHANGED, Parameters
+from .._plan.binding import AS_LEAVES, PARAMS_CHECKED
+from .._plan.describe import Described, described
+from .._plan.plan import Plan
+from .._result import StepResult
+from .._targets.protocol import Request, Target, with_arrays
+from .binder import PLAIN
+from .tree_binder import MISMATCH, TreeBinder, for_binding
+
+# An array's address, and all else that its description depends on. They are read at every step.
+Facts = tuple[int, object]
+
+
+def _numba_facts(array: Any) -> Facts:
+    layout = array.shape, array.strides, array.dtype, array.stream
+    return int(array.gpu_data.device_pointer or 0), layout
+
+
+def _tensor_facts(tensor: Any) -> Facts:
+    layout = tensor.shape, tensor.stride(), tensor.dtype, tensor.is_neg(), tensor.is_conj()
+    return tensor.data_ptr(), (layout, tensor.is_cuda)
+
+
+def _interface_facts(array: Any) -> Facts:
+    interface = dict(array.__cuda_array_interface__)
+    address, interface["data"] = interface["data"]
+    return address, interface
+
+
+@functools.lru_cache(maxsize=256)
+def _reader(kind: type) -> Callable[[Any], Facts] | None:
+    """Numba and torch take microseconds to build the interface, so ask their arrays directly."""
+    if kind is type(None) or issubclass(kind, np.ndarray | np.generic | float | list):
+        return None
+    if kind.__name__ == "DeviceNDArray" and kind.__module__.startswith("numba"):
+        return _numba_facts
+    return _tensor_facts if tensors.is_tensor_type(kind) else _interface_facts
+
+
+class DeviceBinder(TreeBinder):
+    def __init__(self, plan: Plan, target: Target, parameters: Parameters, state: View) -> None:
+        super().__init__(plan, target, parameters, state)
+        self._on_device = parameters.views[0].on_device
+        self._owners = [view.owner for view in parameters.views]
+        self._readers = [_reader(owner.__class__) or id for owner in self._owners]
+        self._param_facts: list[object] = []
+        self._param_request = PLAIN
+        # For each slot, the last gradient's facts and its description, without the array itself.
+        self._known: list[tuple[Facts, Described] | None] = [None] * len(self._owners)
+
+    def step(
+        self,
+        given: Any,
+        grad_scale: object,
+        found_inf: object,
+        mode: int = 0,
+        request: Request = PLAIN,
+    ) -> StepResult:
+        arrays = match(self.parameters.root, given, MISMATCH)
+        if self._on_device:
+            request, mode = self._check_params(), mode | PARAMS_CHECKED
+        leaves, others, streams, tensor = arrays.copy(), [], dict.fromkeys(request.streams), None
+        for slot, array in enumerate(arrays):
+            if (read := _reader(type(array))) is None:  # type: ignore[arg-type]
+                continue
+            try:
+                facts = read(array)
+            except (AttributeError, RuntimeError, TypeError):  # `checked` will explain, if need be
+                others.append(slot)
+                continue
+            known = self._known[slot]
+            if known is None or facts != known[0]:
+                known = self._known[slot] = _describe(array, facts, known)
+            if known is None:
+                others.append(slot)
+                continue
+            leaves[slot] = known[1]
+            if read is _tensor_facts:
+                tensor = array
+            else:
+                streams[known[1].stream] = None
+        if tensor is not None:
+            streams[tensors.current_stream(tensor)] = None
+        request = Request(streams=tuple(streams), unordered=request.unordered)
+        if others:
+            gradients = self.checked(arrays, others)
+            for slot, gradient in zip(others, gradients, strict=True):
+                leaves[slot] = for_binding(gradient)
+            request = with_arrays(request, (gradient.values for gradient in gradients))
+        return super().step(leaves, grad_scale, found_inf, mode | AS_LEAVES, request)
+
+    def _check_params(self) -> Request:
+        parameters, owners = self.parameters, self._owners
+        arrays = match(parameters.root, parameters.tree, CHANGED)
+        facts = list(map(operator.call, self._readers, owners))
+        if _tensor_facts in self._readers:
+            facts.append(tensors.current_stream(owners[self._readers.index(_tensor_facts)]))
+        if facts != self._param_facts or any(map(operator.is_not, arrays, owners)):
+            self._param_request, self._param_facts = with_arrays(PLAIN, parameters.check()), facts
+        return self._param_request
+
+
+def _describe(
+    array: Any, facts: Facts, last: tuple[Facts, Described] | None
+) -> tuple[Facts, Described] | None:
+    """None for an array that needs more than a description: a conversion, or DLPack's ordering."""
+    if last and facts[1] == last[0][1] and facts[0]:
+        return facts, last[1].moved_to(facts[0])
+    try:
+        view = as_view(array, "a gradient", download=lambda view: view.owner)
+    except (TypeError, ValueError):  # `checked` will say it again, with the parameter's name
+        return None
+    # A tensor that is negated or conjugated lazily has been copied.
+    if (
+        view.address != facts[0]
+        or view.stream is None
+        or not (view.on_device and is_floating(view.dtype))
+    ):
+        return None
+    return facts, described(view._replace(owner=None), trusted=False)

@@ -1,0 +1,150 @@
+"""An optimizer's parts, and keeping its plan in line with its options."""
+
+import ctypes
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from .._guards import fork_safe_lock, uninterrupted
+from .._kernels.scalars import Group, Rule
+from .._model.groups import GroupOptions, Groups
+from .._model.options import OPTIONS, LearningRate, as_record, defaults_of, encode, parse
+from .._model.parameters import Parameters
+from .._model.schedule import Programmable, rate
+from .._plan.plan import Plan
+from .._result import StepResult
+from .._targets.protocol import Target
+from .device_binder import DeviceBinder
+from .rows import plan_rows
+from .state import State
+from .tree_binder import TreeBinder
+
+
+class Algorithm(NamedTuple):
+    name: str  # that of its class
+    rule: Rule
+
+
+class Dial(NamedTuple):
+    """A number that the user has changed between steps, and so is likely to change again."""
+
+    name: str
+    label: str
+    public: GroupOptions
+    adopted: GroupOptions
+    record: Group
+
+
+class Engine:
+    """Take `lock` around any use but `step`."""
+
+    def __init__(
+        self, algorithm: Algorithm, parameters: Parameters, options: dict[str, Any], target: Target
+    ) -> None:
+        self.algorithm, self.parameters, self.target = algorithm, parameters, target
+        self.lock, defaults = fork_safe_lock(), defaults_of(algorithm.name)
+        given = {name: value for name, value in options.items() if name != "groups"}
+        checked = {**defaults, **parse(given, defaults, algorithm.name)}
+        self.groups = groups = Groups(checked, options.get("groups"), parameters)
+        self.state = State(parameters, groups, target)
+        self.plan = Plan(
+            algorithm.rule, [view.shape for view in parameters.views], len(groups.options)
+        )
+        self.plan.table.counts = self.state.counts.address
+        binder = DeviceBinder if target.download else TreeBinder
+        self.binder = binder(self.plan, target, parameters, self.state.arena)
+        self._dials: list[Dial] = []
+        self._called: list[tuple[LearningRate, list[Group]]] = []  # schedules that Python evaluates
+        self._programs: list[object] = []
+        self.configure(groups.options, groups.settings, anew=True)()
+
+    @property
+    def steps(self) -> int:
+        return self.target.steps_completed(self.state.counts)
+
+    def step(self, grads: object, grad_scale: object, found_inf: object) -> StepResult:
+        with self.lock:
+            self.refresh()
+            for schedule, records in self._called:
+                lr = rate(schedule, self.target.steps_completed(self.state.counts))
+                for record in records:
+                    record.lr = lr
+            return self.binder.step(grads, grad_scale, found_inf)
+
+    def refresh(self) -> None:
+        """Adopt the user's edits to `param_groups`, or raise and keep the options as they are."""
+        for name, label, public, adopted, record in self._dials:
+            value = public.get(name, adopted[name])
+            if value is not adopted[name] and not callable(value):
+                value = OPTIONS[name].parse(value, label)
+                encode(record, name, value)
+                adopted[name] = public[name] = value  # last, so that an interruption loses nothing
+        groups = self.groups
+        try:
+            if groups.public == groups.options:
+                return
+        except (ValueError, TypeError, RuntimeError):  # new arrays, which have no truth value
+            pass
+        self.configure(groups.edited(), groups.settings)()
+
+    def configure(
+        self, options: list[GroupOptions], settings: GroupOptions, anew: bool = False
+    ) -> Callable[[], None]:
+        """Check parsed options in full, and return a function that adopts them."""
+        groups, plan = self.groups, self.plan
+        groups.check(options, settings)
+        rows, records, turned = [], [], []
+        called: dict[int, tuple[LearningRate, list[Group]]] = {}
+        programs: list[object] = []
+        for number, (new, old) in enumerate(zip(options, groups.options, strict=True)):
+            whole, before = {**new, **settings}, {**old, **groups.settings}
+            changed = [name for name in OPTIONS if whole.get(name) is not before.get(name)]
+            if anew or any(OPTIONS[name].effect == "rows" for name in changed):
+                rows += plan_rows(number, whole, self.parameters, self.state, self.target)
+            turned += [(number, name) for name in changed if _is_dial(name, whole)]
+            records.append(as_record(whole))
+            lr = new["lr"]
+            # On a GPU the count is out of the binder's reach.
+            program = (
+                isinstance(lr, Programmable) and not self.state.counts.on_device and lr.program
+            )
+            if program:
+                programs.append(words := (ctypes.c_double * len(program))(*program))
+                records[-1].schedule = ctypes.addressof(words)
+            elif callable(lr):
+                called.setdefault(id(lr), (lr, []))[1].append(plan.groups[number])
+        kept = {(dial.record.here, dial.name) for dial in self._dials}
+        turned += [
+            (number, name)
+            for number, group in enumerate(options) if kept
+            for name in group
+            if (plan.groups[number].here, name) in kept and _is_dial(name, group)
+        ]  # fmt: skip
+
+        @uninterrupted()
+        def adopt() -> None:
+            plan.table.ticket += 1
+            for row in rows:
+                plan.place(*row)
+            for place, record in zip(plan.groups, records, strict=True):
+                ctypes.memmove(place.here, record.here, ctypes.sizeof(record))
+            groups.adopt(options, settings)
+            self._called, self._programs = list(called.values()), programs
+            self._dials = [
+                Dial(
+                    name,
+                    f"{name} of param_groups[{n}]",
+                    groups.public[n],
+                    options[n],
+                    plan.groups[n],
+                )
+                for n, name in dict.fromkeys(turned)
+            ]
+
+        return adopt
+
+
+def _is_dial(name: str, group: GroupOptions) -> bool:
+    """Whether an option can change with no check but its own parser's."""
+    option = OPTIONS[name]
+    plain = option.effect == "number" and option.scope == "group"
+    return plain and name != "max_group_norm" and not callable(group[name])

@@ -1,0 +1,106 @@
+"""The moments, master copies and step counts, in a target's memory."""
+
+import threading
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from .._base.arrays import View, dense_strides
+from .._base.values import whole_number
+from .._guards import uninterrupted
+from .._kernels.formats import DType
+from .._kernels.operands import OPERANDS
+from .._model.groups import Groups
+from .._model.parameters import Parameters
+from .._targets.protocol import Target
+
+# The operands that are state, by their names there.
+ENTRIES = {operand.name: number for number, operand in enumerate(OPERANDS) if operand.state}
+LINE, PAGE = 64, 4096
+STAGGER_FROM = 100 * PAGE  # so that the padding stays under 1%
+
+
+class State:
+    """`views[slot]` maps entry names to a parameter's arrays, which all lie in `arena`."""
+
+    def __init__(self, parameters: Parameters, groups: Groups, target: Target) -> None:
+        self._target = target
+        places, end = [], 0
+        for slot, param in enumerate(parameters.views):
+            options = groups.options[groups.of_parameter[slot]]
+            dtypes = _entry_dtypes(param.dtype, options, parameters.labels[slot])
+            for order, (entry, dtype) in enumerate(dtypes.items(), 1):
+                size = param.size * dtype.itemsize
+                end += -end % (16 if size < 100 * LINE else LINE)
+                if size >= STAGGER_FROM:
+                    # Streams at one page offset fight over cache sets, so give each its own.
+                    end += (param.address // LINE * LINE + 832 * order - end) % PAGE
+                places.append((slot, entry, end, dtype))
+                end += size
+        self.arena = target.zeros(end)
+        self.views: list[dict[str, View]] = [{} for _ in parameters.views]
+        for slot, entry, offset, dtype in places:
+            param = parameters.views[slot]
+            strides = dense_strides(param.shape, dtype.itemsize, like=param.strides)
+            self.views[slot][entry] = self.arena.part(offset, param.shape, strides, dtype)
+            if OPERANDS[ENTRIES[entry]].starts_as_param:
+                target.write(self.views[slot][entry], target.read(param))
+        cells = 1 + len(parameters.views)
+        self.counts = target.zeros(8 * cells).part(0, (cells,), (8,), np.dtype(np.int64))
+
+    def count(self, slot: int) -> View:
+        """Where a parameter has its step count. Slot -1 is the optimizer's own."""
+        return self.counts.part(8 + 8 * slot, (), (), self.counts.dtype)
+
+    @uninterrupted()
+    def reset(self) -> None:
+        for views in self.views:
+            for entry, view in views.items():
+                if not OPERANDS[ENTRIES[entry]].starts_as_param:
+                    self._target.write(view, np.zeros((), view.dtype))
+        self._target.write(self.counts, np.zeros((), np.int64))
+
+
+def _entry_dtypes(param: DType, options: Mapping[str, Any], label: str) -> dict[str, DType]:
+    try:
+        dtypes = {
+            operand.name: operand.state(param, options) for operand in OPERANDS if operand.state
+        }
+    except ValueError as error:
+        raise ValueError(f"{label} {error}") from None
+    return {entry: dtype for entry, dtype in dtypes.items() if dtype is not None}
+
+
+class ParameterState(Mapping[str, Any]):
+    """One parameter's live state. Assigning to an entry copies into it."""
+
+    def __init__(self, state: State, slot: int, target: Target, lock: "threading.RLock") -> None:
+        self._state, self._slot, self._target, self._lock = state, slot, target, lock
+
+    def __getitem__(self, entry: str) -> Any:
+        if entry == "step":
+            with self._lock:
+                return int(self._target.read(self._state.count(self._slot)))
+        return self._target.expose(self._state.views[self._slot][entry])
+
+    def __setitem__(self, entry: str, value: Any) -> None:
+        if entry == "step":
+            view, value = self._state.count(self._slot), whole_number(value, "step")
+        else:
+            view = self._state.views[self._slot][entry]
+        with self._lock:
+            self._target.write(view, np.broadcast_to(np.asarray(value, view.dtype), view.shape))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(("step", *self._state.views[self._slot]))
+
+    def __len__(self) -> int:
+        return 1 + len(self._state.views[self._slot])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        copies = {entry: np.array(value) for entry, value in self.items()}
+        return dict, ({**copies, "step": self["step"]},)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))

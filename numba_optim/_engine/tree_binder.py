@@ -1,0 +1,110 @@
+"""Python's half of binding a tree of gradients: conversions, and the errors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .._base.arrays import View, host_view
+from .._base.overlap import Territory
+from .._base.trees import match
+from .._base.values import non_negative
+from .._errors import warn
+from .._gradients import SparseRows
+from .._model.gradients import Gradient, as_gradient
+from .._model.parameters import Parameters
+from .._plan.binding import AS_LEAVES, OTHER_PARAMS, OTHER_TREE, PARAMS_CHECKED
+from .._plan.describe import REJECTED, Described, described, learn
+from .._plan.plan import Plan
+from .._plan.tree_binding import Tree, Watched, bind_tree, lay_out
+from .._targets.protocol import Target
+from .binder import Binder
+
+MISMATCH = "the gradients do not mirror the parameters"
+
+
+class TreeBinder(Binder):
+    def __init__(self, plan: Plan, target: Target, parameters: Parameters, state: View) -> None:
+        self.parameters, self._tree = parameters, Tree()
+        super().__init__(plan, target, bind_tree, self._tree.here)
+        self._territories = parameters.territory, Territory({"the optimizer's state": state})
+        self._warned = False
+
+        views = [*parameters.views, *(view for _, view in parameters.bases.values())]
+        watched = (Watched * len(views))(*[Watched(id(v.owner), v.address, v.size) for v in views])
+        for view in views:
+            learn(view.owner)
+        spans = np.array(
+            sorted(span for t in self._territories for span in zip(t.starts, t.stops, strict=True)),
+            np.int64,
+        )
+        self.binding.spans, self.binding.span_count = host_view(spans).address, len(spans)
+        self._tree.binding, self._tree.watched = self.binding, watched[0]
+        self._tree.watched_count = len(views)
+        self._alive = watched, spans, lay_out(parameters.root, self._tree)
+
+    def on_overflow(self) -> None:
+        if not self._warned and not self.plan.groups[0].skip_nonfinite:
+            self._warned = True
+            warn(
+                "a step was skipped because the gradient norm is not finite, and later ones will "
+                "be skipped silently; check StepResult.skipped, or pass skip_nonfinite=True",
+                RuntimeWarning,
+            )
+
+    def mend(self, given: Any, mode: int, status: int, held: list[Any]) -> tuple[Any, int]:
+        parameters = self.parameters
+        if status == OTHER_TREE:
+            return match(parameters.root, given, MISMATCH), mode | AS_LEAVES
+        leaves = held[: len(parameters.views)]
+        if status == OTHER_PARAMS:
+            parameters.check()
+            return leaves, mode | AS_LEAVES | PARAMS_CHECKED
+        if status != REJECTED:
+            for group in self.plan.groups:
+                if group.schedule:
+                    non_negative(group.lr, f"lr({self.plan.steps()})")
+                non_negative(group.lr * group.lr_scale, "lr times lr_scale")
+        slots = [item for item in held[len(leaves) :] if type(item) is int]
+        for slot, gradient in zip(slots, self.checked(leaves, slots), strict=True):
+            leaves[slot] = for_binding(gradient)
+        return leaves, mode | AS_LEAVES
+
+    def checked(self, leaves: list[Any], slots: Sequence[int]) -> list[Gradient]:
+        return check_gradients(leaves, slots, self.parameters, self._territories, self.target)
+
+
+def check_gradients(
+    leaves: list[Any],
+    slots: Sequence[int],
+    parameters: Parameters,
+    territories: Sequence[Territory],
+    target: Target,
+) -> list[Gradient]:
+    """Convert some gradients, having made sure that a step would not write them."""
+    gradients, readers = [], {}
+    for slot in slots:
+        leaf, param, label = leaves[slot], parameters.views[slot], parameters.labels[slot]
+        gradient = as_gradient(_undescribed(leaf), param, label, target.download)
+        for part in (leaf.indices, leaf.values) if isinstance(leaf, SparseRows) else (leaf,):
+            learn(part)
+        gradients.append(gradient)
+        if gradient.rows is not None or not gradient.values.same_elements(param):
+            readers[f"the gradient of {label}"] = gradient.values
+    for territory in territories:
+        territory.refuse_overlap(readers.items())
+    target.refuse_strangers(readers)
+    return gradients
+
+
+def _undescribed(leaf: object) -> object:
+    values = leaf.values if isinstance(leaf, SparseRows) else leaf
+    if not isinstance(values, Described):
+        return leaf
+    assert not values.trusted, "compiled code has rejected what Python passed"
+    return values.view
+
+
+def for_binding(gradient: Gradient) -> Described | SparseRows:
+    values = described(gradient.values, trusted=True)
+    return values if gradient.rows is None else SparseRows(gradient.rows, values)

@@ -1,0 +1,137 @@
+"""Turning whatever the user passes as a gradient into something that the kernels can read."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from .._base import tensors
+from .._base.arrays import Array, View, has_mask, host_view, view_of
+from .._gradients import SparseRows
+from .._kernels.formats import compute_dtype, is_floating
+
+Download = Callable[[View], Array]
+
+
+class Gradient(NamedTuple):
+    values: View
+    rows: Array | None = None  # for a sparse gradient
+
+
+def as_gradient(given: object, param: View, label: str, download: Download | None) -> Gradient:
+    """Check and convert one gradient. Without `download`, device arrays are not welcome."""
+    what = f"the gradient of {label}"
+    if isinstance(given, SparseRows):
+        return _sparse(given, param, what, download)
+    values = _numbers(given, param, what, download)
+    if values.shape != param.shape:
+        raise ValueError(f"{what} has shape {values.shape}; it must be {param.shape}")
+    return Gradient(values)
+
+
+def _hides_elements(given: object, depth: int = 0) -> bool:
+    """Whether `np.asarray` would drop a mask, be it from inside a list."""
+    if isinstance(given, list | tuple):
+        plain = depth > 64 or set(map(type, given)) <= {float, int}
+        return not plain and any(_hides_elements(item, depth + 1) for item in given)
+    return has_mask(given) and bool(np.any(given.mask))  # type: ignore[attr-defined]
+
+
+def as_view(given: object, what: str, download: Download | None) -> View:
+    """Describe an array that is only read."""
+    if isinstance(given, View):
+        return given
+    if _hides_elements(given):
+        raise ValueError(
+            f"{what} has masked elements, whose values would be used; pass its .filled(0)"
+        )
+    try:
+        value = tensors.by_value(given) if tensors.is_tensor(given) else given
+        view = view_of(value, what) if download else None
+        return view if view is not None and view.on_device else host_view(np.asarray(value))
+    except ValueError as error:
+        raise ValueError(f"{what} is not a rectangular array: {error}") from error
+    except (TypeError, RuntimeError) as error:
+        raise TypeError(
+            f"{what}, a {type(given).__name__}, cannot be read as an array: {error}"
+        ) from error
+
+
+def _on_host(view: View, download: Download | None) -> Array:
+    array: Array = download(view) if download and view.on_device else view.owner
+    return array
+
+
+def _numbers(given: object, param: View, what: str, download: Download | None) -> View:
+    view = as_view(given, what, download)
+    if view.dtype.kind == "c" and param.dtype.kind != "c":
+        raise TypeError(f"{what} is complex and the parameter is real; pass its .real")
+    if is_floating(view.dtype):
+        return view
+    wanted = compute_dtype(param.dtype)
+    if not np.can_cast(view.dtype, wanted, "same_kind"):
+        raise TypeError(f"{what} has dtype {view.dtype}; it must hold numbers")
+    if view.dtype.char in "gG":  # a long double may fit float32 only once it is unscaled
+        wanted = np.promote_types(wanted, np.float64)
+    return host_view(_on_host(view, download).astype(wanted))
+
+
+def _sparse(given: SparseRows, param: View, what: str, download: Download | None) -> Gradient:
+    if not param.shape:
+        raise ValueError(f"{what} is SparseRows, but a 0-d array has no rows; pass a number")
+    length, row_shape = param.shape[0], param.shape[1:]
+    indices = _on_host(as_view(given.indices, f"the indices in {what}", download), download)
+    values = _numbers(given.values, param, what, download)
+    if indices.size and indices.dtype.kind not in "iu":
+        raise TypeError(f"the indices in {what} have dtype {indices.dtype}; they must be integers")
+    if values.shape != indices.shape + row_shape:
+        raise ValueError(
+            f"the values in {what} have shape {values.shape}; for indices of shape "
+            f"{indices.shape} it must be {indices.shape + row_shape}"
+        )
+    lowest, highest = (int(indices.min()), int(indices.max())) if indices.size else (0, -1)
+    if lowest < -length or highest >= length:
+        row = highest if highest >= length else lowest
+        raise IndexError(f"{what} names row {row}, but the parameter has {length} rows")
+    rows = indices.astype(np.int64).ravel()
+    if (
+        values.on_device
+        and indices.ndim == 1
+        and np.unique(rows % max(length, 1)).size == rows.size
+    ):
+        return Gradient(values, rows)
+    # In the form in which compiled code can add up repeated rows.
+    dtype = np.promote_types(compute_dtype(values.dtype), compute_dtype(param.dtype))
+    flat = np.require(_on_host(values, download), dtype, ["C", "A"]).reshape(rows.size, *row_shape)
+    return Gradient(host_view(flat), rows)
+
+
+def as_grad_scale(given: object, download: Download | None) -> float | View:
+    """A positive number, or a float on the device, which is then checked there."""
+    scale = given if type(given) is float else _one_value(given, "grad_scale", download, "f")
+    if not isinstance(scale, View) and not (0 < scale < math.inf and 1 / scale < math.inf):
+        raise ValueError(f"grad_scale is {scale}; it must be positive and finite")
+    return scale
+
+
+def as_found_inf(given: object, download: Download | None) -> bool | View:
+    if type(given) is bool:
+        return given
+    found = _one_value(given, "found_inf", download, "biuf")
+    return found if isinstance(found, View) else bool(found)
+
+
+def _one_value(
+    given: object, what: str, download: Download | None, device_kinds: str
+) -> float | View:
+    view = as_view(given, what, download)
+    if not np.can_cast(view.dtype, np.float64, "same_kind"):
+        raise TypeError(f"{what} is {given!r}; it must be a real number or a one-element array")
+    if view.size != 1:
+        raise ValueError(f"{what} has shape {view.shape}; it must have one element")
+    dtype = view.dtype
+    readable = dtype.kind in device_kinds and dtype.isnative and dtype.name != "float16"
+    if view.on_device and readable and view.address % dtype.itemsize == 0:
+        return view
+    return float(_on_host(view, download).item())

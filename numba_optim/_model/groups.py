@@ -1,0 +1,139 @@
+"""Parameter groups: who is in which, their options, and the user's edits to them."""
+
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+from .._base.trees import outline
+from .._base.values import non_negative
+from .._errors import warn
+from .._kernels.operands import moment_names
+from .options import SETTINGS, STRUCTURAL, parse
+from .parameters import Parameters
+
+GroupOptions = dict[str, Any]
+
+
+def name_members(groups: Any, parameters: Parameters) -> list[dict[str, Any]]:
+    """`groups=` with every member replaced by the names that it stands for."""
+    if not isinstance(groups, list | tuple) or not all(isinstance(g, Mapping) for g in groups):
+        raise TypeError('groups must be a list of dicts, like [{"params": ["b"], "lr": 0.1}]')
+    by_identity = {
+        id(v.owner): name for name, v in zip(parameters.names, parameters.views, strict=True)
+    }
+    owner: dict[str, int] = {}
+    named = []
+    for number, group in enumerate(groups):
+        if "params" not in group:
+            raise ValueError(
+                f"groups[{number}] has no 'params'; list its names, patterns or arrays"
+            )
+        names: set[str] = set()
+        members = group["params"]
+        if isinstance(members, set | frozenset | type({}.keys()) | type({}.values())):
+            members = list(members)
+        for _, member, _ in outline(members).leaves():
+            if not isinstance(member, str):
+                found = [by_identity[id(member)]] if id(member) in by_identity else []
+            elif member in parameters.index:
+                found = [member]
+            else:
+                found = [name for name in parameters.names if fnmatchcase(name, member)]
+            if not found:
+                shown = repr(member) if isinstance(member, str) else f"a {type(member).__name__}"
+                raise ValueError(
+                    f"groups[{number}] names {shown}, which matches no parameter; the names are "
+                    f"{parameters.names[:8]}{'...' * (len(parameters.names) > 8)}"
+                )
+            names.update(found)
+        for name in names:
+            if owner.setdefault(name, number) != number:
+                raise ValueError(
+                    f"parameter {name!r} is in groups[{owner[name]}] and groups[{number}]; "
+                    "it can only be in one"
+                )
+        named.append({**group, "params": sorted(names, key=parameters.index.__getitem__)})
+    return named
+
+
+class Groups:
+    """`public` is the user's to edit. `options` is its last valid form, which steps use."""
+
+    def __init__(self, options: GroupOptions, groups: Any, parameters: Parameters) -> None:
+        self.settings = {name: options[name] for name in SETTINGS}
+        defaults = {name: value for name, value in options.items() if name not in SETTINGS}
+        self.known = tuple(defaults)
+        self.options: list[GroupOptions] = [{"params": [], **defaults}]
+        self.of_parameter = [0] * len(parameters.names)
+        for number, group in enumerate(name_members([] if groups is None else groups, parameters)):
+            names = group.pop("params")
+            own = parse(group, self.known, f"groups[{number}]")
+            self.options.append({"params": names, **defaults, **own})
+            for name in names:
+                self.of_parameter[parameters.index[name]] = number + 1
+        numbers = zip(parameters.names, self.of_parameter, strict=True)
+        self.options[0]["params"] = [name for name, number in numbers if number == 0]
+        self.public: list[GroupOptions] = []
+        self._warned = False
+
+    def check(self, options: list[GroupOptions], settings: GroupOptions) -> None:
+        """Check parsed options against each other."""
+        if settings["max_grad_norm"] and any(group["max_group_norm"] for group in options):
+            raise ValueError("max_grad_norm and max_group_norm cannot be combined; drop one")
+        for group in options:
+            if not callable(group["lr"]):
+                non_negative(group["lr"] * group["lr_scale"], "lr times lr_scale")
+        if not self._warned and any(map(_coarse_second_moment, options)):
+            warn(
+                "a bfloat16 second moment stops decaying, because each change rounds away; "
+                "pass stochastic_rounding=True"
+            )
+            self._warned = True
+
+    def adopt(self, options: list[GroupOptions], settings: GroupOptions) -> None:
+        self.options, self.settings = options, settings
+        # Update the dicts in place: the user may hold on to them.
+        self.public[len(options) :] = []
+        self.public += [{} for _ in options[len(self.public) :]]
+        for number, group in enumerate(options):
+            if not isinstance(self.public[number], dict):
+                self.public[number] = {}
+            for stray in self.public[number].keys() - group.keys():
+                del self.public[number][stray]
+            self.public[number].update(group, params=list(group["params"]))
+
+    def edited(self) -> list[GroupOptions]:
+        """`options` with the user's changes to `public`, which are checked one by one."""
+        if len(self.public) != len(self.options):
+            raise ValueError("param_groups cannot gain or lose a group; make a new optimizer")
+        return [self._edited(number, group) for number, group in enumerate(self.options)]
+
+    def _edited(self, number: int, old: GroupOptions) -> GroupOptions:
+        owner, new = f"param_groups[{number}]", self.public[number]
+        if not isinstance(new, dict):
+            raise TypeError(f"{owner} is a {type(new).__name__}; it must stay a dict")
+        if missing := old.keys() - new.keys():
+            raise ValueError(f"{owner} has lost {missing.pop()!r}; put it back")
+        changed = {
+            key: value for key, value in new.items() if key not in old or value is not old[key]
+        }
+        names = changed.pop("params", old["params"])
+        changed = parse(changed, self.known, owner)
+        fixed = [key for key in STRUCTURAL if changed.get(key, old.get(key)) != old.get(key)]
+        if not isinstance(names, list) or not _equal(names, old["params"]):
+            fixed.append("params")
+        if fixed:
+            raise ValueError(
+                f"{owner}[{fixed[0]!r}] cannot be changed, since the state depends on it; "
+                "put it back, or make a new optimizer"
+            )
+        return {**old, **changed}
+
+
+def _equal(first: list[object], second: list[str]) -> bool:
+    return all(isinstance(name, str) for name in first) and first == second
+
+
+def _coarse_second_moment(group: GroupOptions) -> bool:
+    coarse = moment_names(group)[1] == "bfloat16" and not group["stochastic_rounding"]
+    return coarse and bool(group["params"])

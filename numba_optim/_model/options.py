@@ -1,0 +1,215 @@
+"""Every option, each declared once: as a row of `OPTIONS`, and for type checkers."""
+
+import difflib
+import numbers
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypedDict
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from .._base.arrays import Array
+from .._base.values import beta, flag, non_negative, number, pair, whole_number
+from .._kernels.formats import COMPLEX_PARTS, FLOATS, DType
+from .._kernels.scalars import Group
+from .bounds import bound_operands, parse_bounds
+
+LearningRate = float | Callable[[int], Any]
+
+
+class Options(TypedDict, total=False):
+    """The options of every optimizer."""
+
+    lr_scale: float
+    betas: tuple[float, float]
+    eps: float
+    weight_decay: float
+    maximize: bool
+    conjugate_grad: bool
+    bounds: tuple[ArrayLike | None, ArrayLike | None] | None
+    max_group_norm: float | None
+    max_grad_value: float | None
+    master_weights: bool
+    state_dtype: DTypeLike | tuple[DTypeLike | None, DTypeLike | None] | None
+    stochastic_rounding: bool
+    max_grad_norm: float | None
+    seed: int
+    skip_nonfinite: bool
+    groups: Sequence[Mapping[str, Any]] | None
+    target: str | Sequence[str]
+
+
+class AdamWOptions(Options, total=False):
+    eps_placement: Literal["corrected", "raw"]
+    amsgrad: bool
+
+
+class AdamOptions(AdamWOptions, total=False):
+    decoupled_weight_decay: bool
+
+
+class RAdamOptions(Options, total=False):
+    decoupled_weight_decay: bool
+    eps_placement: Literal["corrected", "raw"]
+
+
+class TransformersAdamWOptions(Options, total=False):
+    correct_bias: bool
+
+
+def _lr(value: Any, name: str) -> LearningRate:
+    return value if callable(value) else non_negative(value, name)
+
+
+def _betas(value: Any, name: str) -> tuple[float, float]:
+    first, second = pair(value, name, "(beta1, beta2)")
+    return beta(first, f"{name}[0]"), beta(second, f"{name}[1]")
+
+
+def _limit(value: Any, name: str) -> float | None:
+    if value is None:
+        return None
+    if not number(value, name) > 0:
+        raise ValueError(f"{name} is {value!r}; it must be positive, or None for no clipping")
+    return number(value, name)
+
+
+def _eps_placement(value: Any, name: str) -> str:
+    if not isinstance(value, str) or value not in ("corrected", "raw"):
+        raise ValueError(f"{name} is {value!r}; it must be 'corrected' or 'raw'")
+    return value
+
+
+def _seed(value: Any, name: str) -> int:
+    # Any size will do: NumPy's seed sequences hand out 128 bits.
+    return (
+        int(value)
+        if isinstance(value, numbers.Integral) and int(value) > 1
+        else whole_number(value, name)
+    )
+
+
+def _moment_dtype(value: Any, name: str) -> str | None:
+    if value is None or (isinstance(value, str) and value in FLOATS):
+        return value
+    try:
+        found = np.dtype(value).name
+    except TypeError:
+        found = repr(value)
+    if COMPLEX_PARTS.get(found, found) not in FLOATS:
+        raise ValueError(f"{name} holds {found}; it must be one of {', '.join(FLOATS)}")
+    return COMPLEX_PARTS.get(found, found)
+
+
+def _state_dtype(value: Any, name: str) -> Any:
+    if isinstance(value, tuple | list):
+        first, second = (_moment_dtype(each, name) for each in pair(value, name, "for (m, v)"))
+    else:
+        first = second = _moment_dtype(value, name)
+    if second == "float16":
+        raise ValueError(
+            f"{name} makes the second moment float16, in which the square of a gradient below "
+            "about 5e-3 is lost; use ('float16', 'float32') or bfloat16"
+        )
+    return first if first == second else (first, second)
+
+
+class Option(NamedTuple):
+    default: object
+    parse: Callable[[Any, str], object]
+    # What it changes. A "number" goes into the group's record for the kernels, "rows" changes the
+    # operands of the group's parameters, and "state" decides what state there is, once and for all.
+    effect: Literal["number", "rows", "state"] = "number"
+    # Writes it into that record. By default it goes to the field of its own name, if there is one.
+    encode: Callable[[Group, Any], None] | None = None
+    # From its value, a parameter's dtype and that parameter's label to constant operands.
+    operands: Callable[[Any, DType, str], dict[int, Array]] | None = None
+    scope: Literal["group", "optimizer"] = "group"
+    only: tuple[str, ...] = ()  # the classes that take it, if not all. For others it is `default`
+    own_defaults: Mapping[str, object] = {}  # by class
+    in_every_save: bool = False  # else saves from before it existed lack it, and get `default`
+
+
+def _encode_lr(group: Group, lr: LearningRate) -> None:
+    group.lr = 0.0 if callable(lr) else lr  # a schedule writes it anew at each step
+
+
+def _encode_betas(group: Group, betas: tuple[float, float]) -> None:
+    group.beta1, group.beta2 = betas
+
+
+def _encode_placement(group: Group, placement: str) -> None:
+    group.raw_eps = placement == "raw"
+
+
+_FIRST_RELEASE = {
+    "lr": Option(1e-3, _lr, encode=_encode_lr),
+    "lr_scale": Option(1.0, non_negative),
+    "betas": Option((0.9, 0.999), _betas, encode=_encode_betas),
+    "eps": Option(1e-8, non_negative),
+    "weight_decay": Option(0.0, non_negative, own_defaults={"AdamW": 1e-2}),
+    "maximize": Option(False, flag),
+    "conjugate_grad": Option(False, flag),
+    "bounds": Option(None, parse_bounds, "rows", operands=bound_operands),
+    "max_group_norm": Option(None, _limit),
+    "max_grad_value": Option(None, _limit),
+    "master_weights": Option(True, flag, "state"),
+    "state_dtype": Option(None, _state_dtype, "state"),
+    "stochastic_rounding": Option(False, flag, "rows"),
+    "decoupled_weight_decay": Option(
+        True, flag, only=("Adam", "RAdam"), own_defaults={"Adam": False}
+    ),
+    "eps_placement": Option(
+        "corrected", _eps_placement, encode=_encode_placement, only=("Adam", "AdamW", "RAdam")
+    ),
+    "amsgrad": Option(False, flag, "state", only=("Adam", "AdamW")),
+    "correct_bias": Option(True, flag, only=("TransformersAdamW",)),
+    "max_grad_norm": Option(None, _limit, scope="optimizer"),
+    "seed": Option(0, _seed, "rows", scope="optimizer"),
+    "skip_nonfinite": Option(False, flag, scope="optimizer"),
+}
+OPTIONS = {
+    **{name: option._replace(in_every_save=True) for name, option in _FIRST_RELEASE.items()},
+}
+SETTINGS = tuple(name for name, option in OPTIONS.items() if option.scope == "optimizer")
+STRUCTURAL = tuple(name for name, option in OPTIONS.items() if option.effect == "state")
+
+
+def defaults_of(owner: str) -> dict[str, Any]:
+    """The options that the class of this name takes, and their defaults."""
+    return {
+        name: option.own_defaults.get(owner, option.default)
+        for name, option in OPTIONS.items()
+        if owner in option.only or not option.only
+    }
+
+
+def parse(given: Mapping[str, Any], known: Collection[str], owner: str) -> dict[str, Any]:
+    """Check options, and bring them into one form. `owner` names whose they are."""
+    for name in given:
+        if name in known:
+            continue
+        if name in (*SETTINGS, "groups", "target"):
+            advice = "pass it to the optimizer's constructor"
+        elif close := difflib.get_close_matches(str(name), known, 1):
+            advice = f"did you mean {close[0]!r}?"
+        else:
+            advice = f"its options are {', '.join(known)}"
+        raise TypeError(f"{owner} has no option {name!r}; {advice}")
+    return {name: OPTIONS[name].parse(value, f"{name} of {owner}") for name, value in given.items()}
+
+
+def encode(group: Group, name: str, value: Any) -> None:
+    """Write one checked option into a group's record."""
+    if special := OPTIONS[name].encode:
+        special(group, value)
+    elif hasattr(Group, name):
+        setattr(group, name, value or 0.0)
+
+
+def as_record(options: Mapping[str, Any]) -> Group:
+    """Checked options in the kernels' form."""
+    group = Group(step_size=options.get("step_size", -1.0))
+    for name, option in OPTIONS.items():
+        encode(group, name, options.get(name, option.default))
+    return group

@@ -1,0 +1,108 @@
+"""The user's parameters: naming them, and noticing when one is no longer what it was."""
+
+import contextlib
+from typing import Any
+
+import numpy as np
+
+from .._base.arrays import Array, Shape, View, host_view, writable_view
+from .._base.overlap import Territory
+from .._base.trees import match, outline
+
+CHANGED = "params has changed since the optimizer was made"
+
+
+class Parameters:
+    """A checked tree of arrays. The lists are in the order of the tree."""
+
+    def __init__(self, tree: Any) -> None:
+        _refuse_torch_groups(tree)
+        self.tree = tree
+        self.root = outline(tree)
+        self.index: dict[str, int] = {}
+        self.labels: list[str] = []
+        self.views: list[View] = []
+        for name, array, _ in self.root.leaves():
+            if name in self.index:
+                raise ValueError(f"two parameters are both named {name!r}; rename a key")
+            self.index[name] = len(self.views)
+            self.labels.append(f"parameter {name!r}")
+            self.views.append(writable_view(array, self.labels[-1]))
+        if not self.views:
+            raise ValueError("there are no parameters; pass at least one array")
+        self.names = list(self.index)
+        self._refuse_mixed_memory()
+        self.territory = Territory(dict(zip(self.labels, self.views, strict=True)))
+        self.bases: dict[int, tuple[str, View]] = {}
+        self._exports: list[memoryview] = []
+        for label, view in zip(self.labels, self.views, strict=True):
+            self._watch_base(label, view)
+
+    def _refuse_mixed_memory(self) -> None:
+        kinds = {view.on_device: name for name, view in zip(self.names, self.views, strict=True)}
+        if len(kinds) > 1:
+            raise ValueError(
+                f"parameter {kinds[True]!r} is on a GPU and {kinds[False]!r} is a NumPy array; "
+                "move them to one device, or give each device its own optimizer"
+            )
+
+    def _watch_base(self, label: str, view: View) -> None:
+        """A view's memory belongs to something else, which could free it."""
+        base = None if view.on_device else view.owner.base
+        while isinstance(base, np.ndarray):
+            self.bases.setdefault(id(base), (label, host_view(base)))
+            base = base.base
+        if base is not None:
+            # An exported buffer cannot be closed or resized.
+            with contextlib.suppress(TypeError, ValueError, BufferError):
+                self._exports.append(memoryview(base))
+
+    def fit(self, slot: int, values: Array, name: str) -> Array:
+        """The array that an option gives, with a value for each element of a parameter."""
+        return broadcast(values, self.views[slot].shape, name, self.labels[slot])
+
+    def first_element(self, slot: int) -> int:
+        """The number that stochastic rounding gives to a parameter's first element."""
+        return 0
+
+    def check(self) -> list[View]:
+        """Describe the arrays as they are now, having made sure that they are the same ones."""
+        arrays = match(self.root, self.tree, CHANGED)
+        views = []
+        for label, before, array in zip(self.labels, self.views, arrays, strict=True):
+            if array is not before.owner:
+                raise ValueError(
+                    f"{label} was replaced in its container, so updates would not reach it; "
+                    "write p[...] = new to change its values"
+                )
+            views.append(writable_view(array, label))
+            if views[-1].place != before.place:
+                raise ValueError(
+                    f"{label} was resized, reshaped or moved: it was {before.dtype} {before.shape} "
+                    f"and is {views[-1].dtype} {views[-1].shape}; make a new optimizer"
+                )
+        for label, before in self.bases.values():
+            if host_view(before.owner).extent != before.extent:
+                raise ValueError(f"the array that {label} views was resized; make a new optimizer")
+        return views
+
+
+def broadcast(values: Array, shape: Shape, name: str, label: str) -> Array:
+    try:
+        return np.broadcast_to(values, shape)
+    except ValueError:
+        raise ValueError(
+            f"{name} of shape {values.shape} cannot broadcast to {label}, of shape {shape}; "
+            f"give it a group with {name} of its own"
+        ) from None
+
+
+def _refuse_torch_groups(tree: Any) -> None:
+    for item in tree if isinstance(tree, list | tuple) else ():
+        if isinstance(item, dict) and "params" in item:
+            options = any(isinstance(value, int | float) for value in item.values())
+            if options or isinstance(item["params"], list | tuple):
+                raise TypeError(
+                    "params looks like torch's list of parameter groups; pass the arrays as "
+                    'params, and the groups as groups=[{"params": [...], "lr": ...}]'
+                )

@@ -1,0 +1,1 @@
+"""Machine code for the host: compiling it, caching it, and letting it read Python's objects."""

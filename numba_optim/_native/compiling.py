@@ -1,0 +1,154 @@
+"""Compiling functions of int64s for this machine's processor, and calling them by address."""
+
+import ctypes
+import functools
+import platform
+from collections.abc import Callable
+
+import llvmlite
+import llvmlite.binding as llvm
+import numba
+from llvmlite import ir
+from numba.core import codegen
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
+
+from .._guards import uninterrupted
+from .._kernels import fragments
+from .._kernels.jit import Builder, Context, Signature, Type, Value, intrinsic
+from .._kernels.records import WORD
+from .cache import cached, digest
+
+Function = Callable[..., int]
+# Machine code is used by address, so it is never collected.
+_libraries: dict[str, codegen.CodeLibrary] = {}
+
+
+@functools.cache
+def processor() -> tuple[str, str]:
+    """The name and the features of the processor that Numba compiles for."""
+    name, features = numba.config.CPU_NAME, numba.config.CPU_FEATURES
+    if features is None:
+        features = numba.core.codegen.get_host_cpu_features()
+    return name or llvm.get_host_cpu_name(), features
+
+
+def has_float16() -> bool:
+    """Without these instructions LLVM would call a helper that is not there to link to."""
+    return "+f16c" in processor()[1].split(",") or platform.machine() in ("arm64", "aarch64")
+
+
+def c_function(function: Function, settings: object = (), parallel: bool = False) -> int:
+    """The address of a C function. `settings` must tell closures of one `def` apart."""
+    toolchain = processor(), numba.__version__, llvmlite.__version__, platform.python_version()
+    key = function.__module__, function.__qualname__, settings, parallel, toolchain
+    name = f"{function.__name__.strip('_')}_{digest(*key)}"
+
+    build = _build_parallel if parallel else _build
+
+    def build_and_keep() -> tuple[str, object]:
+        library, entry = build(function, name)
+        _libraries[entry] = library
+        return entry, library.serialize_using_object_code()
+
+    with uninterrupted(), global_compiler_lock:
+        entry, code = cached(name, build_and_keep)
+        if entry not in _libraries:
+            _libraries[entry] = _codegen(parallel).unserialize_library(code)
+        return int(_libraries[entry].get_pointer_to_function(entry))
+
+
+def _codegen(parallel: bool) -> codegen.JITCPUCodegen:
+    if parallel:  # such code calls Numba's own run-time functions
+        cpu_target.target_context.refresh()
+    return (cpu_target.target_context if parallel else fragments.context()).codegen()
+
+
+def _build(function: Function, name: str) -> tuple[codegen.CodeLibrary, str]:
+    count, target = function.__code__.co_argcount, fragments.context()
+    compiled = fragments.fragment(function, (numba.int64,) * count)
+    library = target.codegen().create_library(name)
+    library.enable_object_caching()
+    module = library.create_ir_module(name)
+    entry = ir.Function(module, ir.FunctionType(WORD, [WORD] * count), name)
+    builder = ir.IRBuilder(entry.append_basic_block())
+    _, result = target.call_internal_no_propagate(
+        builder, compiled.fndesc, compiled.signature, entry.args
+    )
+    builder.ret(target.cast(builder, result, compiled.signature.return_type, numba.int64))
+    # Loops are either written in lanes or take a few turns, so unrolling would only cost time.
+    entry.attributes.add("optsize")
+    library.add_ir_module(module)
+    library.add_linking_library(compiled.library)
+    library.finalize()
+    return library, name
+
+
+def _build_parallel(function: Function, name: str) -> tuple[codegen.CodeLibrary, str]:
+    signature = numba.int64(*[numba.int64] * function.__code__.co_argcount)
+    options = {"error_model": "numpy", "boundscheck": False, "no_cpython_wrapper": True}
+    (compiled,) = numba.njit(signature, parallel=True, **options)(function).overloads.values()
+    return compiled.library, compiled.fndesc.llvm_cfunc_wrapper_name
+
+
+@intrinsic
+def call(address: Type, arguments: Type) -> tuple[Signature, object]:
+    """Call a C function with a tuple of integers."""
+    words = numba.types.UniTuple(numba.int64, len(arguments))
+
+    def emit(context: Context, builder: Builder, _: Signature, args: list[Value]) -> Value:
+        kind = ir.FunctionType(WORD, [WORD] * len(words))
+        values = [builder.extract_value(args[1], k) for k in range(len(words))]
+        return builder.call(builder.inttoptr(args[0], kind.as_pointer()), values)
+
+    return numba.int64(numba.int64, words), emit
+
+
+def symbol(name: str, address: int, read: bool = False) -> Callable[[], int]:
+    """Make a jitable function that gives an address, or the word there, even from cached code."""
+    name = f"numba_optim_{name}"
+    llvm.add_symbol(name, address)
+
+    def emit(context: Context, builder: Builder, _: Signature, args: list[Value]) -> Value:
+        module = builder.module
+        variable = module.globals.get(name) or ir.GlobalVariable(module, WORD, name)
+        return builder.load(variable) if read else builder.ptrtoint(variable, WORD)
+
+    return intrinsic(lambda: (numba.int64(), emit))  # type: ignore[no-any-return]
+
+
+class Lazy:
+    """A function that is compiled only once a step needs it, which keeps the first step quick.
+
+    `cell` holds its address, or until then a negative token. Compiled code that finds a token
+    hands it back to Python, which passes it to `load` and tries again.
+    """
+
+    def __init__(self, function: Function, settings: object = (), parallel: bool = False) -> None:
+        self._recipe = function, settings, parallel
+        _lazies[-id(self)] = self
+        self._cell = ctypes.c_int64(-id(self))
+        self.cell = ctypes.addressof(self._cell)
+
+    def address(self) -> int:
+        if self._cell.value < 0:
+            self._cell.value = c_function(*self._recipe)
+        return self._cell.value
+
+    @functools.cached_property
+    def call(self) -> Function:
+        """For Python, which may pass bytes for an address. It releases the GIL."""
+        count = self._recipe[0].__code__.co_argcount
+        return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * count)(self.address())
+
+
+_lazies: dict[int, Lazy] = {}
+
+
+def load(token: int) -> None:
+    _lazies[token].address()
+
+
+def lazily(function: Function) -> Callable[[], int]:
+    """Make a jitable function that gives the address of a `Lazy`, or its token."""
+    return symbol(function.__name__, Lazy(function).cell, read=True)

@@ -1,0 +1,165 @@
+"""All that the package assumes about the insides of CPython's and NumPy's objects."""
+
+import ctypes
+import functools
+import platform
+from collections.abc import Callable
+from ctypes import c_int32, c_uint8
+from typing import Annotated, Any
+
+import numpy as np
+from numba import types
+
+from .._kernels.records import Record, accessor, record
+from .compiling import Lazy, symbol
+
+HEAD = object.__basicsize__
+Head = Annotated[list[int], c_uint8 * (HEAD - 8)]
+Int32 = Annotated[list[int], c_int32 * 1]
+WRITEABLE = 0x400
+
+
+@record
+class Object(Record):
+    """Any object. A float's value follows, be it Python's or NumPy's."""
+
+    head: Head
+    type: int
+
+
+@record
+class List(Record):
+    head: Head
+    type: int
+    length: int
+    items: int
+
+
+@record
+class Ndarray(Record):
+    head: Head
+    type: int
+    data: int
+    ndim: Int32
+    shape: int
+    strides: int
+    base: int
+    dtype: int
+    flags: Int32
+
+
+@record
+class Dtype(Record):
+    head: Head
+    type: int
+    scalar_type: int
+    kind_character_order: Annotated[list[int], c_uint8 * 4]
+    number: Int32
+
+
+object_at, list_at, ndarray_at, dtype_at = (
+    accessor(Object), accessor(List), accessor(Ndarray), accessor(Dtype),
+)  # fmt: skip
+
+
+def _word(address: int) -> int:
+    return ctypes.c_int64.from_address(address).value
+
+
+def _as_assumed() -> bool:
+    """Each pointer is followed only after its neighbours have been found in their places."""
+    array, items = np.zeros((2, 3), ">f4").T[::2], [None, Ellipsis]
+    seen, dtype = Ndarray.from_address(id(array)), Dtype.from_address(id(array.dtype))
+    listed, floats = List.from_address(id(items)), (1.5, np.float64(1.5), np.float32(1.5))
+    return (
+        (seen.type, seen.data, seen.ndim[0]) == (id(np.ndarray), array.ctypes.data, 2)
+        and (seen.base, seen.dtype) == (id(array.base), id(array.dtype))
+        and seen.flags[0] & WRITEABLE == array.flags.num & WRITEABLE != 0
+        and (_word(seen.shape + 8), _word(seen.strides + 8)) == (2, 12)
+        and (dtype.kind_character_order[2], dtype.number[0]) == (ord(">"), array.dtype.num)
+        and listed.length == 2
+        and _word(listed.items + 8) == id(Ellipsis)
+        and all(
+            ctypes.string_at(id(x) + HEAD, np.array(x).itemsize) == np.array(x).tobytes()
+            for x in floats
+        )
+    )
+
+
+@functools.cache
+def obstacle() -> str | None:
+    """Why compiled code cannot read this interpreter's objects, or None if it can."""
+    if platform.python_implementation() == "CPython" and _as_assumed():
+        return None
+    return (
+        f"{platform.python_implementation()} {platform.python_version()} with NumPy "
+        f"{np.__version__} lays out its objects in a way that this release does not know; "
+        "upgrade numba_optim, or use an earlier CPython or NumPy"
+    )
+
+
+def data_address(array: np.ndarray[Any, Any]) -> int:
+    return array.ctypes.data if obstacle() else Ndarray.from_address(id(array)).data
+
+
+def _c_api(name: str, count: int, result: object = types.int64) -> Callable[..., int]:
+    return types.ExternalFunction(name, result(*[types.int64] * count))  # type: ignore[no-any-return, operator]
+
+
+# Python's C API, on addresses. These lend what they return:
+dict_item, list_item, tuple_item = (_c_api(f"Py{n}_GetItem", 2) for n in ("Dict", "List", "Tuple"))
+# These give a reference away, or return 0 with an exception set:
+new_list, new_int = _c_api("PyList_New", 1), _c_api("PyLong_FromLongLong", 1)
+new_bytearray, attribute = _c_api("PyByteArray_FromStringAndSize", 2), _c_api("PyObject_GetAttr", 2)
+call_method = _c_api("PyObject_VectorcallMethod", 4)
+retain, release = _c_api("Py_IncRef", 1, types.void), _c_api("Py_DecRef", 1, types.void)
+append, length_of = _c_api("PyList_Append", 2, types.int32), _c_api("PyObject_Size", 1)
+int_value, bytes_of = _c_api("PyLong_AsLongLong", 1), _c_api("PyBytes_AsString", 1)
+bytearray_start = _c_api("PyByteArray_AsString", 1)
+get_buffer = _c_api("PyObject_GetBuffer", 3, types.int32)
+release_buffer = _c_api("PyBuffer_Release", 1, types.void)
+raised, clear_error = _c_api("PyErr_Occurred", 0), _c_api("PyErr_Clear", 0, types.void)
+raised_a = _c_api("PyErr_ExceptionMatches", 1, types.int32)
+getenv = _c_api("getenv", 1)
+
+_immortal: list[object] = []
+
+
+def identity(name: str, value: object) -> Callable[[], int]:
+    """Make a jitable function that gives the address of an object."""
+    _immortal.append(value)
+    return symbol(name, id(value))
+
+
+none, true, false, dict_type, list_type, tuple_type, float_type, int_type, ndarray_type = (
+    identity(getattr(value, "__name__", str(value)), value)
+    for value in (None, True, False, dict, list, tuple, float, int, np.ndarray)
+)
+
+
+class _MethodDefinition(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+@functools.cache
+def _definition(function: Lazy) -> _MethodDefinition:
+    definition = _MethodDefinition(
+        b"compiled_step", function.address(), 0x80, None
+    )  # METH_FASTCALL
+    _immortal.append(definition)  # the cache keeps only one of those that threads make at once
+    return definition
+
+
+def builtin(function: Lazy, address: int) -> Callable[..., Any]:
+    """Let Python call `function(self, arguments, count)` with objects, as it calls its own C.
+
+    That is several times cheaper than a Numba wrapper or ctypes. `self` is `address`, as an int.
+    """
+    make = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+    new = make(("PyCFunction_NewEx", ctypes.pythonapi))
+    return new(ctypes.addressof(_definition(function)), address, None)  # type: ignore[no-any-return]

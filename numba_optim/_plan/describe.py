@@ -1,0 +1,302 @@
+"""Finding an array's memory from compiled code, through whichever protocol its type has.
+
+NumPy's arrays and floats are known from the start. Any other type is rejected once, so that
+Python can `learn` whether it has the buffer protocol or DLPack's C interface.
+"""
+
+import ctypes
+import struct
+import sys
+from ctypes import c_int32, c_uint8, c_uint16
+from typing import Annotated
+
+import numpy as np
+
+from .._base import tensors
+from .._base.arrays import View, has_mask
+from .._kernels.formats import COMPLEX, FLOAT32, FLOAT64, SWAPPED, DType, Format, format_of
+from .._kernels.jit import jitable
+from .._kernels.records import Record, accessor, assign, bytes_at, on_stack, record, words_at
+from .._native import objects as py
+from .._native.compiling import call, lazily, symbol
+
+MOST_AXES = 64
+# What compiled code reports. A negative status is the token of a `Lazy` that it needs.
+FINE, REJECTED, FAILED = range(3)  # FAILED means that a Python exception is set
+
+
+@record
+class Word(Record):
+    value: int
+
+
+@record
+class Description(Record):
+    address: int
+    format: int
+    ndim: int
+    on_host: int
+    trusted: int  # Python has made sure that it overlaps nothing
+    writable: int
+    unit: int  # the bytes in one step of `strides`
+    shape: Word  # `ndim` of each
+    strides: Word
+    low: int  # its first address and the one after its last, once it is bound
+    high: int
+
+
+class Described(bytes):
+    """A `Description`, then the shape and the strides, of an array that only Python can read."""
+
+    like: View  # the array, or one that differs only in its address
+    stream: int
+    trusted = False
+
+    @property
+    def view(self) -> View:
+        return self.like._replace(address=int.from_bytes(self[:8], sys.byteorder))
+
+    def moved_to(self, address: int) -> "Described":
+        result = Described(address.to_bytes(8, sys.byteorder) + self[8:])
+        result.like, result.stream = self.like, self.stream
+        return result
+
+
+def described(view: View, trusted: bool) -> Described:
+    stored, ndim = format_of(view.dtype), len(view.shape)
+    found = Description(
+        address=view.address, format=stored.code if stored else 0, ndim=ndim,
+        on_host=not view.on_device, trusted=trusted, writable=view.writable, unit=1,
+    )  # fmt: skip
+    result = Described(bytes(found) + struct.pack(f"{2 * ndim}q", *view.shape, *view.strides))
+    result.like, result.stream, result.trusted = view, view.stream or 0, trusted
+    return result
+
+
+@record
+class Buffer(Record):
+    """Python's Py_buffer."""
+
+    address: int
+    owner: int
+    length: int
+    itemsize: int
+    read_only: py.Int32
+    ndim: py.Int32
+    format: int
+    shape: int
+    strides: int
+    suboffsets: int
+    internal: int
+
+
+@record
+class Tensor(Record):
+    """DLPack's DLTensor."""
+
+    address: int
+    device: Annotated[list[int], c_int32 * 2]  # its kind, then its number
+    ndim: py.Int32
+    kind_and_bits: Annotated[list[int], c_uint8 * 2]
+    lanes: Annotated[list[int], c_uint16 * 1]
+    shape: int
+    strides: int
+    offset: int
+
+
+ARRAY, SCALAR, DESCRIBED, BUFFER, DLPACK = range(1, 6)
+MOST_TYPES, DTYPE_NUMBERS, ON_CPU, STRIDES_AND_FORMAT = 64, 512, 1, 0x1C
+FOREIGN_ORDER = ord(">" if sys.byteorder == "little" else "<")
+STANDARD, NATIVE, PAIR, LONG = b"=@Zl"  # in a buffer's format. A standard long has four bytes
+DLPACK_KINDS = {"int": 0, "float": 2, "bfloat": 4, "complex": 5}
+
+
+@record
+class Known(Record):
+    """The types that have been learned, and the codes of the formats in each protocol."""
+
+    count: int
+    types: Annotated[list[int], ctypes.c_int64 * MOST_TYPES]
+    protocols: Annotated[list[int], c_uint8 * MOST_TYPES]
+    details: Annotated[list[int], ctypes.c_int64 * MOST_TYPES]  # a format, or DLPack's function
+    by_number: Annotated[list[int], c_uint8 * DTYPE_NUMBERS]
+    by_character: Annotated[list[int], c_uint8 * 256]
+    by_kind_and_size: Annotated[list[int], c_uint8 * (256 * 32)]
+
+
+_known, _learned = Known(), dict[type, None]()
+description_at, word_at, _known_at = accessor(Description), accessor(Word), accessor(Known)
+_known_address = symbol("known", _known.here)
+new_description = on_stack(Description, size=16 * MOST_AXES)
+_new_buffer, _new_tensor = on_stack(Buffer), on_stack(Tensor)
+_refusals = py.identity("refusals", (BufferError, RuntimeError))
+_is_neg, _is_conj = (py.identity(name, name) for name in ("is_neg", "is_conj"))
+
+
+def learn_dtype(dtype: DType) -> None:
+    if (stored := format_of(dtype)) and 0 <= dtype.num < DTYPE_NUMBERS:
+        _known.by_number[dtype.num] = stored._replace(swapped=False).code
+
+
+def _add_type(kind: type, protocol: int, detail: int = 0) -> None:
+    place = len(_learned)
+    if kind not in _learned and place < MOST_TYPES:
+        _learned[kind] = None  # which also keeps its address from being used again
+        _known.protocols[place], _known.details[place] = protocol, detail
+        _known.types[place], _known.count = id(kind), place + 1
+
+
+def learn(value: object) -> None:
+    """Let compiled code read objects like this one from now on, if a protocol allows it."""
+    kind = type(value)
+    if isinstance(value, np.ndarray):
+        learn_dtype(value.dtype)
+        if not has_mask(value):
+            _add_type(kind, ARRAY)
+    elif kind in _learned:
+        return
+    elif tensors.is_tensor(value):
+        if function := _dlpack_function(kind):
+            _add_type(kind, DLPACK, function)
+    elif not isinstance(value, bytes):  # which NumPy takes for a string
+        try:
+            memoryview(value).release()  # type: ignore[arg-type]
+        except (TypeError, ValueError, BufferError):
+            return
+        _add_type(kind, BUFFER)
+
+
+def _dlpack_function(kind: type) -> int:
+    """The address of `dltensor_from_py_object_no_sync`, or 0."""
+    capsule = getattr(kind, "__dlpack_c_exchange_api__", None)
+    # A subclass that overrides torch's operations need not hold its values in its own memory.
+    torch = sys.modules["torch"]
+    if type(capsule).__name__ != "PyCapsule" or kind not in (torch.Tensor, torch.nn.Parameter):
+        return 0
+    unwrap = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object, ctypes.c_char_p)
+    api = unwrap(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dlpack_exchange_api")
+    major_version = ctypes.c_uint32.from_address(api).value
+    return ctypes.c_int64.from_address(api + 40).value if major_version == 1 else 0
+
+
+for _type, _format in ((float, FLOAT64), (np.float64, FLOAT64), (np.float32, FLOAT32)):
+    _add_type(_type, SCALAR, _format)
+_add_type(complex, SCALAR, FLOAT64 | COMPLEX)
+_add_type(Described, DESCRIBED)
+for _dtype in map(np.dtype, "dfeDFilq"):
+    learn_dtype(_dtype)
+    _code = _known.by_character[ord(_dtype.char)] = _known.by_number[_dtype.num]
+    _known.by_kind_and_size[
+        32 * DLPACK_KINDS[_dtype.name.rstrip("0123456789")] + _dtype.itemsize
+    ] = _code
+_known.by_kind_and_size[32 * DLPACK_KINDS["bfloat"] + 2] = Format("bfloat16").code
+
+
+@jitable
+def _describe_array(value: int, found: Description) -> None:
+    array = py.ndarray_at(value)
+    dtype = py.dtype_at(array.dtype)
+    number, swapped = dtype.number[0], dtype.kind_character_order[2] == FOREIGN_ORDER
+    code = _known_at(_known_address()).by_number[number] if 0 <= number < DTYPE_NUMBERS else 0
+    found.address, found.format, found.ndim = array.data, code | SWAPPED * swapped, array.ndim[0]
+    found.shape, found.strides = word_at(array.shape), word_at(array.strides)
+    found.writable = array.flags[0] & py.WRITEABLE
+
+
+@jitable
+def _take_axes(found: Description, ndim: int, shape: int, strides: int) -> int:
+    """Copy them, since their owner may free them."""
+    if ndim > MOST_AXES or (ndim > 0 and strides == 0):
+        return REJECTED
+    found.ndim, found.shape, found.strides = ndim, word_at(found[1]), word_at(found[1])[ndim]
+    for k in range(ndim):
+        words_at(found.shape)[k], words_at(found.strides)[k] = (
+            words_at(shape)[k],
+            words_at(strides)[k],
+        )
+    return FINE
+
+
+@jitable
+def _excuse() -> int:
+    """An exporter that refuses leaves the array to Python. Any other exception is the caller's."""
+    if py.raised_a(_refusals()) == 0:
+        return FAILED
+    py.clear_error()
+    return REJECTED
+
+
+@jitable
+def _describe_buffer(value: int, found: Description) -> int:
+    buffer, known = _new_buffer(), _known_at(_known_address())
+    if py.get_buffer(value, buffer.here, STRIDES_AND_FORMAT) != 0:
+        return _excuse()
+    text, at = bytes_at(buffer.format), 0
+    if text[0] == STANDARD or text[0] == NATIVE:
+        at += 1
+    is_complex = text[at] == PAIR
+    character = text[at + is_complex]
+    plain = character != 0 and text[at + is_complex + 1] == 0 and (at == 0 or character != LONG)
+    found.format = known.by_character[character] | COMPLEX * is_complex if plain else 0
+    found.address = buffer.address
+    status = _take_axes(found, buffer.ndim[0], buffer.shape, buffer.strides)
+    py.release_buffer(buffer.here)  # the caller holds the object, and with it the memory
+    return status
+
+
+@jitable
+def _describe_tensor(value: int, function: int, found: Description) -> int:
+    tensor, known = _new_tensor(), _known_at(_known_address())
+    if call(function, (value, tensor.here)) & 0xFFFF_FFFF != 0:
+        return _excuse()
+    size = tensor.kind_and_bits[1] >> 3
+    found.format = known.by_kind_and_size[32 * tensor.kind_and_bits[0] + size]
+    found.address, found.unit, found.writable = tensor.address + tensor.offset, size, 1
+    if tensor.device[0] != ON_CPU or tensor.lanes[0] != 1 or tensor.address == 0:
+        return REJECTED
+    status = _take_axes(found, tensor.ndim[0], tensor.shape, tensor.strides)
+    # DLPack does not say that torch has put off a negation or a conjugation.
+    tensor.address = value
+    for test in range(1 + (found.format & COMPLEX != 0)):
+        answer = py.call_method(_is_conj() if test else _is_neg(), tensor.here, 1, 0)
+        if answer == 0:
+            return FAILED
+        status = status if answer == py.false() else REJECTED
+        py.release(answer)
+    return status
+
+
+def _describe_other(value: int, address: int) -> int:
+    found, known, kind = description_at(address), _known_at(_known_address()), py.object_at(value)
+    for place in range(known.count):
+        if known.types[place] != kind.type:
+            continue
+        protocol, detail = known.protocols[place], known.details[place]
+        if protocol == BUFFER:
+            return _describe_buffer(value, found)
+        if protocol == DLPACK:
+            return _describe_tensor(value, detail, found)
+        if protocol == ARRAY:
+            _describe_array(value, found)
+        elif protocol == SCALAR:
+            found.address, found.format, found.ndim = value + py.HEAD, detail, 0
+        else:
+            packed = description_at(py.bytes_of(value))
+            assign(found, packed)
+            found.shape, found.strides = word_at(packed[1]), word_at(packed[1])[packed.ndim]
+        return FINE
+    return REJECTED
+
+
+_other = lazily(_describe_other)
+
+
+@jitable
+def describe(value: int, found: Description) -> int:
+    """Fill `found` from the object at `value`, and give a status."""
+    found.on_host, found.trusted, found.writable, found.unit = 1, 0, 0, 1
+    if py.object_at(value).type == py.ndarray_type():
+        _describe_array(value, found)
+        return FINE
+    function = _other()
+    return function if function < 0 else call(function, (value, found.here))

@@ -1,0 +1,152 @@
+"""From the layouts of a row's arrays to the axes that a kernel walks."""
+
+from .._kernels.formats import UNIFORM, item_size
+from .._kernels.jit import divide, jitable
+from .._kernels.operands import COUNT, GRAD, PARAM
+from .._kernels.records import assign, words_at
+from .._kernels.table import MOST_CHUNKS, SMALLEST_CHUNK, Axis, Row, row_at
+from .._native.compiling import lazily
+from .describe import Description
+
+SHORT = 48  # elements; a line shorter than this is not worth a kernel call of its own
+BAND = 16  # lines that are taken together where the gradient is transposed
+
+
+@jitable
+def select_all(row: Row) -> None:
+    size = 1
+    for k in range(row.ndim):
+        axis = row.layout[k]
+        axis.start, axis.step, axis.extent, axis.indices = 0, 1, axis.length, 0
+        size *= axis.length
+    row.size, row.compact = size, 0
+
+
+@jitable
+def bind_operand(row: Row, operand: int, found: Description) -> bool:
+    """Write an array into the row, if it has the shape of the part that is selected."""
+    size, bit = item_size(found.format), 1 << operand
+    shape, strides = words_at(found.shape), words_at(found.strides)
+    regular = found.address & (size - 1) == 0
+    low, high, taken = found.address, found.address + size, 0
+    for k in range(row.ndim):
+        axis, stride = row.layout[k], 0
+        if axis.step != 0:
+            if taken == found.ndim or shape[taken] != axis.extent:
+                return False
+            stride = strides[taken] * found.unit if axis.extent > 1 else 0
+            taken += 1
+        axis.strides[operand] = stride
+        regular &= stride == axis.dense * size or axis.length == 1
+        low += stride * (axis.extent - 1) * (stride < 0)
+        high += stride * (axis.extent - 1) * (stride > 0)
+    found.low, found.high = low, high if row.size > 0 else low
+    row.addresses[operand], row.formats[operand] = found.address, found.format
+    row.used |= bit
+    row.on_host = row.on_host & ~bit | bit * found.on_host
+    row.irregular = row.irregular & ~bit | bit * (not regular)
+    return taken == found.ndim
+
+
+@jitable
+def same_elements(row: Row, first: int, second: int) -> bool:
+    same = row.addresses[first] == row.addresses[second] and row.compact == 0
+    for k in range(row.ndim):
+        axis = row.layout[k]
+        same &= axis.strides[first] == axis.strides[second] or axis.length == 1
+    return same and row.formats[first] == row.formats[second]
+
+
+@jitable
+def unit_stride(row: Row, operand: int) -> int:
+    """The stride of an operand whose elements are adjacent."""
+    return 0 if row.formats[operand] & UNIFORM else item_size(row.formats[operand])
+
+
+@jitable
+def _pad(row: Row, axis: Axis) -> None:
+    axis.extent, axis.indices = 1, 0
+    for k in range(COUNT):
+        axis.strides[k] = unit_stride(row, k)
+
+
+@jitable
+def arrange(row: Row) -> None:
+    """Find the fewest axes that visit the selected elements, in the parameter's order."""
+    for k in range(COUNT):
+        row.origins[k] = row.addresses[k]
+    pending = count = 0
+    for depth in range(row.ndim):
+        axis = row.layout[depth]
+        pending |= (axis.extent != 1 or axis.indices != 0) << depth
+        for k in range(COUNT):
+            row.origins[k] += axis.start * axis.strides[k] * (row.compact >> k & 1 == 0)
+    while pending != 0:
+        best, least = 0, 2**63 - 1
+        for depth in range(row.ndim):
+            axis = row.layout[depth]
+            distance = abs(axis.strides[PARAM] * axis.step) if axis.indices == 0 else 2**62
+            if pending >> depth & 1 and distance < least:
+                best, least = depth, distance
+        pending ^= 1 << best
+        axis = row.layout[best]
+        if count == 0 and axis.indices != 0:  # the innermost axis is never a list of positions
+            _pad(row, row.axes)
+            count = 1
+        new, last = row.axes[count], row.axes[count - (count > 0)]
+        new.extent, new.indices = axis.extent, axis.indices
+        continues = count > 0 and axis.indices == 0
+        for k in range(COUNT):
+            step = 1 if row.compact >> k & 1 else axis.step
+            new.strides[k] = axis.strides[k] * step * (row.used >> k & 1)
+            continues &= new.strides[k] == last.strides[k] * last.extent
+        if continues:
+            last.extent *= new.extent
+        else:
+            count += 1
+
+    flat, inner = count <= 1 and row.compact == 0, row.axes
+    while count < 2:
+        _pad(row, row.axes[count])
+        count += 1
+    for k in range(COUNT):
+        if row.used >> k & 1:
+            aligned = row.origins[k] & (item_size(row.formats[k]) - 1) == 0
+            flat &= aligned and inner.strides[k] == unit_stride(row, k)
+    row.axis_count = 0 if flat else count
+
+    # Tiles are cut from the two innermost axes, so choose the second with care: the one along
+    # which a transposed gradient is adjacent, or else a long one if both are short.
+    second, adjacent = 1, unit_stride(row, GRAD)
+    transposed = inner.strides[GRAD] != adjacent
+    for depth in range(2, count):
+        axis, chosen = row.axes[depth], row.axes[second]
+        if transposed and chosen.strides[GRAD] == adjacent:
+            break
+        short = inner.extent * chosen.extent < SHORT * BAND and axis.extent > chosen.extent
+        if short or (transposed and axis.strides[GRAD] == adjacent):
+            second = depth
+    assign(row.axes[count], row.axes[1])
+    assign(row.axes[1], row.axes[second])
+    assign(row.axes[second], row.axes[count])
+    if transposed and not flat and inner.extent <= SMALLEST_CHUNK:
+        band = BAND * inner.extent
+        row.chunk = band * divide(row.chunk + band - 1, band)[0]
+
+
+def _arrange(address: int) -> int:
+    arrange(row_at(address))
+    return 0
+
+
+arranger = lazily(_arrange)
+
+
+@jitable
+def settle(row: Row) -> bool:
+    """Finish a row whose operands are bound. Returns whether it must be arranged, too."""
+    row.active, row.axis_count = 1, 0
+    row.chunk = SMALLEST_CHUNK * (
+        1 + divide(row.size - (row.size > 0), SMALLEST_CHUNK * MOST_CHUNKS)[0]
+    )
+    return row.size > 0 and row.irregular | row.compact != 0

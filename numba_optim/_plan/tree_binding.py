@@ -1,0 +1,213 @@
+"""The compiled half of binding a tree of gradients to an optimizer's plan."""
+
+from .._base.trees import Node
+from .._kernels.jit import jitable
+from .._kernels.operands import PARAM
+from .._kernels.records import Record, accessor, record, words_at
+from .._kernels.table import Row, table_at
+from .._native import objects as py
+from .._native.compiling import Lazy, call
+from .binding import (
+    AS_LEAVES,
+    OTHER_PARAMS,
+    OTHER_TREE,
+    PARAMS_CHECKED,
+    Binding,
+    bind_gradient,
+    hand_over,
+    note,
+)
+from .describe import FAILED, FINE, REJECTED, Description, describe, new_description
+from .geometry import select_all
+from .parts import part_binder, sparse_type
+
+DICT, LIST, TUPLE, OTHER = range(4)
+
+
+@record
+class Container(Record):
+    kind: int
+    type: int
+    place: int  # in the list that a walk fills, which has the leaves first
+    length: int  # its children are the next so many
+
+
+@record
+class Child(Record):
+    key: int  # an object in a dict, else an index
+    place: int
+
+
+@record
+class Watched(Record):
+    """A parameter, or after them an array that owns some parameters' memory."""
+
+    object: int
+    address: int
+    size: int
+
+
+@record
+class Tree(Record):
+    binding: Binding
+    params: int  # the object
+    root: int  # its place
+    containers: Container  # parents first
+    container_count: int
+    children: Child
+    watched: Watched
+    watched_count: int
+
+
+tree_at = accessor(Tree)
+
+
+def _kind(node: Node) -> int:
+    """OTHER for what only Python can index: a container, or a key, with behaviour of its own."""
+    for kind, plain in ((DICT, dict), (LIST, list), (TUPLE, tuple)):
+        methods = ("__getitem__", "__len__", "__contains__")
+        if all(getattr(type(node.value), m, None) is getattr(plain, m) for m in methods):
+            return kind if all(type(key) in (str, int) for key in node.children or ()) else OTHER
+    return OTHER
+
+
+def lay_out(root: Node, tree: Tree) -> object:
+    """Describe the shape of the parameters' tree. Returns memory that must outlive `tree`."""
+    nodes = [root]
+    for node in nodes:
+        nodes += (node.children or {}).values()
+    branches = [node for node in nodes if node.children is not None]
+    places = {id(node): place for place, node in enumerate([*root.leaves(), *branches])}
+    containers, children = (Container * (len(branches) + 1))(), (Child * len(nodes))()
+    supply = iter(children)
+    for number, node in enumerate(branches):
+        kind, members = _kind(node), node.children or {}
+        containers[number] = Container(kind, id(type(node.value)), places[id(node)], len(members))
+        for (key, member), child in zip(members.items(), supply, strict=False):
+            child.key = key if kind in (LIST, TUPLE) else id(key)
+            child.place = places[id(member)]
+    tree.params, tree.root, tree.container_count = id(root.value), places[id(root)], len(branches)
+    tree.containers, tree.children = containers[0], children[0]
+    return containers, children
+
+
+@jitable
+def _walk(tree: Tree, root: int, leaves: int) -> int:
+    """A new list of the objects in a tree, or 0 if the tree does not have the planned shape."""
+    held = py.new_list(leaves + tree.container_count)
+    if held == 0:
+        return 0
+    items, child = words_at(py.list_at(held).items), tree.children
+    py.retain(root)
+    items[tree.root] = root
+    for index in range(tree.container_count):
+        planned = tree.containers[index]
+        container, kind = items[planned.place], planned.kind
+        found = py.object_at(container).type
+        if found != planned.type:
+            if kind == DICT or kind == OTHER:
+                kind = kind if found == py.dict_type() else OTHER
+            else:
+                kind = (
+                    LIST
+                    if found == py.list_type()
+                    else TUPLE
+                    if found == py.tuple_type()
+                    else OTHER
+                )
+        absent = container == py.none()  # which stands for all that is below it
+        whole = absent or (kind != OTHER and py.length_of(container) == planned.length)
+        for _ in range(planned.length if whole else 0):
+            if absent:
+                item = container
+            elif kind == DICT:
+                item = py.dict_item(container, child.key)
+            elif kind == LIST:
+                item = words_at(py.list_at(container).items)[child.key]
+            else:
+                item = py.tuple_item(container, child.key)
+            whole &= item != 0
+            py.retain(item)
+            items[child.place] = item
+            child = child[1]
+        if not whole:
+            py.release(held)
+            return 0
+    return held
+
+
+@jitable
+def _is_param(row: Row, found: Description) -> bool:
+    same = found.writable != 0 and found.ndim == row.ndim and found.format == row.formats[PARAM]
+    for k in range(row.ndim if same else 0):
+        axis = row.layout[k]
+        same &= words_at(found.shape)[k] == axis.length
+        same &= words_at(found.strides)[k] * found.unit == axis.strides[PARAM]
+    return same
+
+
+@jitable
+def _check_params(tree: Tree, found: Description) -> int:
+    """Whether the parameters are still the same arrays, over the same memory."""
+    table = table_at(tree.binding.table)
+    held, status = _walk(tree, tree.params, table.row_count), FINE
+    if held == 0:
+        return OTHER_PARAMS
+    for index in range(tree.watched_count):
+        watched = tree.watched[index]
+        status = describe(watched.object, found)
+        if status != FINE:
+            break
+        if index < table.row_count:
+            same = words_at(py.list_at(held).items)[index] == watched.object
+            same = same and _is_param(table.rows[index], found)
+        else:
+            size = 1
+            for k in range(found.ndim):
+                size *= words_at(found.shape)[k]
+            same = size == watched.size
+        if not same or found.address != watched.address:
+            status = REJECTED
+            break
+    py.release(held)
+    return OTHER_PARAMS if status == REJECTED else status
+
+
+def _bind_tree(self: int, arguments: int, count: int) -> int:
+    """`(grads, grad_scale, found_inf, mode)`. The slots of rejected leaves end up in the answer."""
+    tree, given, found = tree_at(py.int_value(self)), words_at(arguments), new_description()
+    binding, grads, mode = tree.binding, given[0], py.int_value(given[3])
+    table = table_at(binding.table)
+    if mode & AS_LEAVES:
+        py.retain(grads)
+    held = grads if mode & AS_LEAVES else _walk(tree, grads, table.row_count)
+    status = FINE if mode & PARAMS_CHECKED else _check_params(tree, found)
+    if py.raised() != 0:
+        py.release(held)
+        return 0
+    if held == 0:
+        held, status = py.new_list(0), OTHER_TREE
+    table.ticket += 1
+    for slot in range(table.row_count if status == FINE else 0):
+        row, leaf = table.rows[slot], words_at(py.list_at(held).items)[slot]
+        if leaf == py.none():
+            row.active = row.size = 0
+            continue
+        if py.object_at(leaf).type == sparse_type():
+            outcome = part_binder()
+            outcome = (
+                outcome if outcome < 0 else call(outcome, (binding.here, row.here, leaf, held))
+            )
+        else:
+            select_all(row)
+            outcome = describe(leaf, found)
+            outcome = bind_gradient(binding, row, found) if outcome == FINE else outcome
+        if outcome == REJECTED:
+            outcome = REJECTED if note(held, slot) else FAILED
+        status = status if outcome == FINE else outcome
+        if outcome < 0 or outcome == FAILED:
+            break
+    return hand_over(binding, status, held, given[1], given[2], mode) if held != 0 else 0
+
+
+bind_tree = Lazy(_bind_tree)

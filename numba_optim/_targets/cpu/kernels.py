@@ -1,0 +1,155 @@
+"""The CPU's loops over adjacent elements, and the directory in which a step finds them."""
+
+import ctypes
+import functools
+from collections.abc import Callable
+from typing import Annotated
+
+from llvmlite import ir
+from numba import float64, types
+
+from ..._kernels.element import make_measure, make_turn, make_update
+from ..._kernels.jit import Builder, Context, Signature, Value, intrinsic, jitable
+from ..._kernels.lanes import Lanes, call_llvm, lane_sum, zeros
+from ..._kernels.memory import At, Machine
+from ..._kernels.operands import NUMBER
+from ..._kernels.records import BYTE, WORD, Record, accessor, doubles_at, record, words_at
+from ..._kernels.scalars import STRIDED
+from ..._kernels.table import (
+    FORMAT_WORDS,
+    GROUP_NORMS,
+    NORM,
+    NOTHING,
+    Addresses,
+    Row,
+    all_of,
+    row_at,
+    table_at,
+)
+from ..._kernels.variant import Variant
+from ..._native.compiling import c_function, has_float16, symbol
+
+VECTOR_BITS = 512  # LLVM splits it where registers are narrower, which unrolls the loop
+# Prefetching gains about 15% on arrays that come from main memory, and loses as much in a cache.
+PREFETCH_BYTES, PREFETCH_FROM = 1536, 2**21
+KEY_WORDS = FORMAT_WORDS + 1  # a row starts with its formats and its features
+
+# (table, row, the operands' addresses, start, stop, the address of a partial sum)
+Kernel = Callable[[int, int, int, int, int, int], int]
+
+
+def machine_for(variant: Variant) -> Machine:
+    elements = VECTOR_BITS // variant.real.bitwidth // variant.parts
+    return Machine(
+        elements, variant.parts, masked=True, aligned=False, native_float16=has_float16()
+    )
+
+
+def _make_prefetch(variant: Variant) -> Callable[[Addresses, int], None]:
+    """Make `prefetch(addresses, index)`, which asks for the cache lines a little further on."""
+    streams = [(k, f) for k, f in enumerate(variant.formats) if f and not f.uniform and k != NUMBER]
+
+    def emit(context: Context, builder: Builder, _: Signature, args: list[Value]) -> None:
+        for operand, stored in streams:
+            offset = builder.mul(args[1], WORD(stored.bytes << stored.complex))
+            address = builder.add(builder.extract_value(args[0], operand), offset)
+            place = builder.inttoptr(builder.add(address, WORD(PREFETCH_BYTES)), BYTE.as_pointer())
+            hints = map(ir.IntType(32), (0, 3, 1))  # for reading, into every level, data
+            call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), place, *hints)
+
+    return intrinsic(lambda addresses, index: (types.void(addresses, types.int64), emit))  # type: ignore[no-any-return]
+
+
+def update_source(variant: Variant) -> Kernel:
+    machine = machine_for(variant)
+    update, turn_of = make_update(variant, machine), make_turn(variant)
+    width, prefetch = machine.elements, _make_prefetch(variant)
+
+    def update_range(table: int, row: int, operands: int, index: int, stop: int, _: int) -> int:
+        turn, addresses = turn_of(table_at(table), row_at(row)), all_of(words_at(operands))
+        large = table_at(table).elements >= PREFETCH_FROM
+        while index + width <= stop:
+            if large:
+                prefetch(addresses, index)
+            update(At(addresses, index, width), turn)
+            index += width
+        if index < stop:
+            update(At(addresses, index, stop - index), turn)
+        return 0
+
+    return update_range
+
+
+def measure_source(variant: Variant, norm: bool) -> Kernel:
+    machine = machine_for(variant)
+    measure, no_squares = make_measure(variant, machine, norm), zeros(Lanes(float64, machine.width))
+    width = machine.elements
+
+    def measure_range(
+        table: int, row: int, operands: int, index: int, stop: int, partial: int
+    ) -> int:
+        unscale, addresses = 1.0 / table_at(table).grad_scale, all_of(words_at(operands))
+        squares = no_squares()
+        while index + width <= stop:
+            squares = squares + measure(At(addresses, index, width), unscale)
+            index += width
+        if index < stop:
+            squares = squares + measure(At(addresses, index, stop - index), unscale)
+        doubles_at(partial)[0] += lane_sum(squares)
+        return 0
+
+    return measure_range
+
+
+@functools.cache
+def _compiled(source: Callable[..., Kernel], *settings: object) -> int:
+    return c_function(source(*settings), settings)
+
+
+@record
+class Entry(Record):
+    """The kernels for rows that start with `key`."""
+
+    key: Annotated[list[int], ctypes.c_int64 * KEY_WORDS]
+    # By `Table.measure`, with the update in the place of NOTHING. 0 until one is needed.
+    functions: Annotated[list[int], ctypes.c_int64 * (GROUP_NORMS + 1)]
+    following: int
+
+
+entry_at = accessor(Entry)
+_entries: dict[bytes, Entry] = {}
+_newest = ctypes.c_int64(0)
+_first_entry = symbol("kernels", ctypes.addressof(_newest), read=True)
+
+
+def provide(row: Row, measure: int) -> None:
+    """Compile what `link` has missed. The caller holds the compiler's lock."""
+    key, variant = ctypes.string_at(row.here, 8 * KEY_WORDS), Variant.of_row(row)
+    entry = _entries.setdefault(key, Entry.from_buffer_copy(key.ljust(ctypes.sizeof(Entry), b"\0")))
+    # The tiles make a strided row's elements adjacent, but not their numbers.
+    adjacent = variant._replace(features=variant.features & ~STRIDED)
+    entry.functions[NOTHING] = _compiled(
+        update_source, variant if variant.formats[NUMBER] else adjacent
+    )
+    if measure != NOTHING:
+        entry.functions[measure] = _compiled(
+            measure_source, adjacent.for_measuring(), measure >= NORM
+        )
+    if entry.following == 0:  # it is not yet listed
+        entry.following, _newest.value = _newest.value or -1, entry.here
+
+
+@jitable
+def link(row: Row, measure: int) -> bool:
+    """Point the row to its kernels, if they have been compiled."""
+    address, next_to_try = row.kernels, _first_entry()
+    while True:
+        differs = address == 0
+        for word in range(0 if differs else KEY_WORDS):
+            differs |= entry_at(address).key[word] != words_at(row)[word]
+        if not differs:
+            row.kernels = address
+            return entry_at(address).functions[measure] != 0
+        if next_to_try <= 0:
+            return False
+        address, next_to_try = next_to_try, entry_at(next_to_try).following

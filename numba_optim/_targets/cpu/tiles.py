@@ -1,0 +1,301 @@
+"""Walking a row that is not flat, with the kernel that serves flat ones.
+
+The row is cut into tiles of some lines each. An operand whose elements are not adjacent is
+copied through a buffer that stays in the cache; the kernel reaches the others where they lie.
+"""
+
+import functools
+from collections.abc import Callable
+
+from llvmlite import ir
+from numba import types
+
+from ..._kernels.formats import UNIFORM, item_size
+from ..._kernels.jit import (
+    Builder,
+    Context,
+    Signature,
+    Type,
+    Value,
+    divide,
+    intrinsic,
+    jitable,
+    least,
+    specialised,
+)
+from ..._kernels.lanes import call_llvm
+from ..._kernels.operands import COUNT, MEASURED, NUMBER
+from ..._kernels.records import BYTE, Record, ints_at, on_stack, pointer, record, words_at
+from ..._kernels.table import Row, Table
+from ..._plan.geometry import BAND, SHORT
+
+BUFFER_BYTES = 2**16
+JOINED_ELEMENTS = 1024  # in a tile of short lines
+LINE = 64
+# No processor foresees where the next sparse rows are, or the next columns of a transpose.
+ROWS_AHEAD, COLUMNS_AHEAD = 4, 32
+
+
+@record
+class Stream(Record):
+    """How one operand is reached. Distances are in bytes."""
+
+    operand: int
+    size: int  # of an element
+    step: int  # along a line
+    pitch: int  # from line to line
+    indices: int  # the address of the lines' positions, or 0 if they follow each other
+    corner: int  # where the two innermost axes start
+    buffer: int  # 0 if it needs none
+    buffered_from: int  # what the buffer holds, if it may be used again
+
+
+new_streams, new_addresses = on_stack(Stream, COUNT), on_stack(types.int64, COUNT)
+new_buffers = on_stack(types.uint8, size=BUFFER_BYTES + 2 * LINE * BAND * COUNT)
+# (kernel, table, row, addresses, start, stop, partial)
+Invoke = Callable[[int, Table, Row, int, int, int, int], int]
+
+
+def _mover(size: int) -> Callable[[int, int], None]:
+    def emit(context: Context, builder: Builder, _: Signature, args: list[Value]) -> None:
+        to, source = (
+            pointer(builder, address, ir.VectorType(ir.IntType(8), size)) for address in args
+        )
+        builder.store(builder.load(source, align=1), to, align=1)
+
+    return intrinsic(lambda to, source: (types.void(types.int64, types.int64), emit))  # type: ignore[no-any-return]
+
+
+def _transposer(size: int) -> Callable[[int, int, int, int], None]:
+    """Make `transpose(to, pitch, source, step)`, which turns 4 × 4 elements in registers."""
+    four = ir.VectorType(ir.IntType(8 * size), 4)
+
+    def emit(context: Context, builder: Builder, _: Signature, args: list[Value]) -> None:
+        def places(start: Value, stride: Value) -> list[Value]:
+            offsets = (builder.mul(stride, stride.type(k)) for k in range(4))
+            return [pointer(builder, builder.add(start, offset), four) for offset in offsets]
+
+        def mix(first: Value, second: Value, *orders: list[int]) -> list[Value]:
+            masks = map(ir.VectorType(ir.IntType(32), 4), orders)
+            return [builder.shuffle_vector(first, second, mask) for mask in masks]
+
+        a, b, c, d = (builder.load(place, align=1) for place in places(*args[2:]))
+        pairs = [0, 4, 1, 5], [2, 6, 3, 7]
+        halves = zip(mix(a, b, *pairs), mix(c, d, *pairs), strict=True)
+        lines = [line for half in halves for line in mix(*half, [0, 1, 4, 5], [2, 3, 6, 7])]
+        for line, place in zip(lines, places(*args[:2]), strict=True):
+            builder.store(line, place, align=1)
+
+    signature = types.void(*[types.int64] * 4)
+    return intrinsic(lambda to, pitch, source, step: (signature, emit))  # type: ignore[no-any-return]
+
+
+@intrinsic
+def prefetch(address: Type) -> tuple[Signature, object]:
+    def emit(context: Context, builder: Builder, _: Signature, args: list[Value]) -> None:
+        hints = map(ir.IntType(32), (0, 3, 1))  # for reading, into every level, data
+        call_llvm(
+            builder, "llvm.prefetch.p0", ir.VoidType(), pointer(builder, args[0], BYTE), *hints
+        )
+
+    return types.void(types.int64), emit
+
+
+move1, move2, move4, move8, move16 = map(_mover, (1, 2, 4, 8, 16))
+transpose2, transpose4, transpose8 = map(_transposer, (2, 4, 8))
+
+
+@jitable
+def _copy_pieces(
+    near: int,
+    near_pitch: int,
+    far: int,
+    far_pitch: int,
+    indices: int,
+    size: int,
+    count: int,
+    back: bool,
+) -> None:
+    """Copy pieces of `size` bytes into the buffer, or `back`. No byte between them is touched."""
+    for k in range(count):
+        to, source = (
+            near + k * near_pitch,
+            far + far_pitch * (words_at(indices)[k] if indices else k),
+        )
+        if back:
+            to, source = source, to
+            if indices:  # the next tile's. The list is followed by more than its own length
+                prefetch(far + far_pitch * words_at(indices)[k + count])
+        if size >= 16:  # the last move of a piece may overlap the one before
+            done = 0
+            while done < size - 16:
+                move16(to + done, source + done)
+                done += 16
+            move16(to + size - 16, source + size - 16)
+        elif size >= 8:
+            move8(to, source)
+            move8(to + size - 8, source + size - 8)
+        elif size >= 4:
+            move4(to, source)
+            move4(to + size - 4, source + size - 4)
+        elif size >= 2:
+            move2(to, source)
+            move1(to + size - 1, source + size - 1)
+        else:
+            move1(to, source)
+
+
+@jitable
+def _copy_tile(
+    stream: Stream, far: int, indices: int, width: int, lines: int, pitch: int, back: bool
+) -> None:
+    """Between an array and its buffer, in which lines are `pitch` elements apart."""
+    near, size, step, far_pitch = stream.buffer, stream.size, stream.step, stream.pitch
+    if stream.operand == NUMBER:
+        for line in range(lines):
+            first = far + far_pitch * (words_at(indices)[line] if indices else line)
+            for column in range(width):
+                ints_at(near)[line * pitch + column] = first + column * step >> 2
+        return
+    # Each of `passes` copies `count` pieces: whole lines, or else along the tile's longer side.
+    passes, near_jump, far_jump, piece, count = 1, 0, 0, width * size, lines
+    near_pitch, positions = pitch * size, 0
+    if (
+        step != size
+        and far_pitch == size
+        and indices == 0
+        and 2 <= size <= 8
+        and not back
+        and least(width, lines) >= 4
+    ):
+        for corner in range(0, width, 4):
+            column = least(corner, width - 4)  # the last block may overlap the one before
+            for ahead in range(corner + COLUMNS_AHEAD, corner + COLUMNS_AHEAD + 4):
+                for offset in range(0, lines * size + LINE - 1, LINE):
+                    prefetch(far + ahead * step + offset)
+            for top in range(0, lines, 4):
+                line = least(top, lines - 4)
+                to, source = (
+                    near + line * near_pitch + column * size,
+                    far + line * size + column * step,
+                )
+                if size == 4:
+                    transpose4(to, near_pitch, source, step)
+                elif size == 8:
+                    transpose8(to, near_pitch, source, step)
+                else:
+                    transpose2(to, near_pitch, source, step)
+        return
+    if step != size and width < lines:
+        passes, near_jump, far_jump, piece = width, size, step, size
+    elif step != size:
+        passes, near_jump, far_jump, piece, count = lines, near_pitch, far_pitch, size, width
+        near_pitch, far_pitch, positions, indices = size, step, indices, 0
+    for k in range(passes):
+        start = far + far_jump * (words_at(positions)[k] if positions else k)
+        _copy_pieces(
+            near + k * near_jump, near_pitch, start, far_pitch, indices, piece, count, back
+        )
+
+
+@jitable
+def _open_streams(row: Row, used: int, streams: Stream, buffers: int) -> tuple[int, int, int, int]:
+    """Gives the number of streams, and a tile's width, lines and pitch."""
+    inner, outer = row.axes, row.axes[1]
+    joined, count, buffered_bytes = inner.extent < SHORT, 0, 0
+    for k in range(COUNT):
+        if used >> k & 1 == 0:
+            continue
+        stream, size = streams[count], item_size(row.formats[k])
+        stream.operand, stream.size, stream.buffered_from = k, size, -1
+        stream.step, stream.pitch = inner.strides[k], outer.strides[k]
+        stream.indices = outer.indices if row.compact >> k & 1 == 0 and stream.pitch != 0 else 0
+        adjacent = stream.step == size and k != NUMBER
+        if joined:
+            adjacent &= stream.indices == 0 and (
+                stream.pitch == size * inner.extent or outer.extent == 1
+            )
+        stream.buffer = not (adjacent or row.formats[k] & UNIFORM)
+        buffered_bytes += size * stream.buffer
+        count += 1
+    width, lines, pitch = inner.extent, outer.extent, inner.extent
+    if buffered_bytes > 0:
+        room = divide(BUFFER_BYTES, buffered_bytes)[0]
+        if joined:
+            lines = divide(least(room, JOINED_ELEMENTS), width)[0]
+            lines -= lines & 15 if lines > 16 else 0  # which leaves the kernel no ragged end
+        else:
+            lines = least(lines, BAND)
+            width = least(width, least(divide(room, lines)[0], 2048) & -16)
+            pitch = width + 15 & -16 | 16  # an odd multiple, or lines would share cache sets
+    for k in range(count):
+        if streams[k].buffer:
+            streams[k].buffer = buffers
+            buffers += lines * pitch * streams[k].size + LINE - 1 & -LINE
+    return count, width, lines, pitch
+
+
+@functools.cache
+def make_walk(invoke: Invoke) -> Callable[[int, Table, Row, int, int, int], None]:
+    """Make `walk(kernel, table, row, start, stop, partial)`. With a `partial` it only measures."""
+
+    @specialised(invoke.__qualname__)
+    def walk(kernel: int, table: Table, row: Row, start: int, stop: int, partial: int) -> None:
+        streams, addresses = new_streams(), new_addresses()
+        used, stored = (row.used & MEASURED, 0) if partial else (row.used, row.stored)
+        count, most_columns, most_lines, pitch = _open_streams(
+            row, used, streams, new_buffers().here
+        )
+        length, height = row.axes.extent, row.axes[1].extent
+        joined, last_tile = length < SHORT, 0
+        while start < stop:
+            rest, column = divide(start, length)
+            rest, line = divide(rest, height)
+            for k in range(count):
+                streams[k].corner = row.origins[streams[k].operand]
+            for depth in range(2, row.axis_count):
+                axis = row.axes[depth]
+                rest, place = divide(rest, axis.extent)
+                position = words_at(axis.indices)[place] if axis.indices != 0 else place
+                for k in range(count):
+                    operand = streams[k].operand
+                    distance = place if row.compact >> operand & 1 else position
+                    streams[k].corner += distance * axis.strides[operand]
+            end = least(length, column + stop - start)
+            lines = least(least(most_lines, height - line), divide(stop - start, length)[0])
+            lines = lines if column == 0 and end == length else 1
+            start += lines * (end - column)
+            while column < end:
+                width = least(most_columns, end - column)
+                tile, calls = width << 32 | lines, 1 if joined else lines
+                # Turn -1 fills the buffers and the last turn empties them. The others update.
+                for turn in range(-1, calls + 1):
+                    for k in range(count):
+                        stream = streams[k]
+                        far = stream.corner + column * stream.step
+                        indices = stream.indices + 8 * line if stream.indices != 0 else 0
+                        far += line * stream.pitch if indices == 0 else 0
+                        back, writes = turn == calls, stored >> stream.operand & 1
+                        if 0 <= turn < calls and stream.buffer != 0:
+                            addresses[stream.operand] = stream.buffer + turn * pitch * stream.size
+                        elif 0 <= turn < calls:
+                            position = words_at(indices)[turn] if indices != 0 else turn
+                            addresses[stream.operand] = far + position * stream.pitch
+                            if indices != 0 and turn + ROWS_AHEAD < calls:
+                                coming = far + words_at(indices)[turn + ROWS_AHEAD] * stream.pitch
+                                for offset in range(
+                                    0, least(width * stream.size, 512) + LINE - 1, LINE
+                                ):
+                                    prefetch(coming + offset)
+                        elif stream.buffer != 0:
+                            # Bounds for each column, for one, are the same in every tile.
+                            fresh = far != stream.buffered_from or tile != last_tile or indices != 0
+                            if writes or (fresh and not back):
+                                _copy_tile(stream, far, indices, width, lines, pitch, back)
+                            stream.buffered_from = far
+                    if 0 <= turn < calls:
+                        elements = width * lines if joined else width
+                        invoke(kernel, table, row, addresses.here, 0, elements, partial)
+                column, last_tile = column + width, tile
+
+    return walk

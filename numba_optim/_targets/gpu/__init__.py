@@ -1,0 +1,1 @@
+"""The GPU target, for AMD and NVIDIA."""

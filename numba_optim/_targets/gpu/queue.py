@@ -1,0 +1,143 @@
+"""Steps in flight, and what must be kept for them until the device has passed them."""
+
+import math
+import threading
+from collections import deque
+from typing import Any
+
+from ..._base.arrays import Array, host_view
+from ..._kernels.table import Verdict
+from ..._result import Outcome
+from ..protocol import Alarm
+from .device import Device, Owned
+from .vendor import NOT_READY, Vendor
+
+SMALLEST_SLAB, LARGEST_SLAB = 2**16, 2**24
+MOST_PINNED_BYTES = 2**28  # past this, a step waits rather than pin more memory
+
+
+def export(array: Any, stream: int, vendor: Vendor) -> object:
+    """Order `stream` after the array's pending work. Its memory stays while the result does."""
+    return array.__dlpack__(stream=stream or vendor.default_stream)
+
+
+class Slab:
+    """Pinned memory that flights take in turn. Allocating it is slow, and may stall the device."""
+
+    def __init__(self, memory: Array) -> None:
+        self.memory, self.address = memory, host_view(memory).address
+        self.used = self.flights = 0
+
+
+class Flight:
+    """One step that the device may not have reached yet."""
+
+    def __init__(self, event: Owned, slab: Slab, size: int) -> None:
+        self.event, self.slab = event, slab
+        self.pinned, self.address = (
+            slab.memory[slab.used : slab.used + size],
+            slab.address + slab.used,
+        )
+        self.report: Report | None = None
+        self.exports: list[object] = []
+
+
+class Report:
+    """The outcome of a step that the device decides. Calling it waits for that step."""
+
+    def __init__(self, queue: "Queue", flight: Flight, norm: bool, on_overflow: Alarm) -> None:
+        self._waiting: tuple[Queue, Flight] | None = queue, flight
+        self._norm, self._on_overflow = norm, on_overflow
+        self._outcome: Outcome = (False, None)
+
+    def __call__(self) -> Outcome:
+        if waiting := self._waiting:
+            queue, flight = waiting
+            with queue.lock:
+                if self._waiting:  # else another thread has seen it land
+                    queue.wait(flight)
+        return self._outcome
+
+    def collect(self, verdict: Verdict) -> None:
+        self._outcome, self._waiting = (
+            (bool(verdict.skipped), verdict.norm if self._norm else None),
+            None,
+        )
+        if self._norm and self._on_overflow and not math.isfinite(verdict.norm):
+            self._on_overflow()
+
+
+class Queue:
+    """Flights in the order of their steps. Results may be read on any thread, hence the lock."""
+
+    def __init__(self, device: Device) -> None:
+        self._device, self._vendor = device, device.vendor
+        self.lock = threading.RLock()
+        self.latest, self.latest_stream = device.event(), 0  # recorded after every step
+        self._flying: deque[Flight] = deque()
+        self._slabs: deque[Slab] = deque()  # the last is in use
+        self._events: list[Owned] = []
+
+    def _land_first(self) -> None:
+        flight = self._flying[0]
+        report, flight.report = flight.report, None
+        try:
+            if report:
+                report.collect(Verdict.from_buffer_copy(flight.pinned.data))
+        finally:
+            if self._flying and self._flying[0] is flight:  # unless a signal handler has done it
+                self._flying.popleft()
+                flight.slab.flights -= 1
+                flight.exports.clear()
+                self._events.append(flight.event)
+
+    def land_finished(self) -> None:
+        query = self._vendor.function("query")
+        while self._flying and (status := query(self._flying[0].event.handle)) != NOT_READY:
+            self._vendor.check(status, "an earlier step")
+            self._land_first()
+
+    def board(self, size: int) -> Flight:
+        """A flight with so much pinned memory, which starts with the step's verdict."""
+        size += -size % 64
+        slabs = self._slabs
+        if slabs and slabs[-1].flights == 0:
+            slabs[-1].used = 0
+        if not slabs or slabs[-1].used + size > slabs[-1].memory.size:
+            self._next_slab(size)
+        flight = Flight(
+            self._events.pop() if self._events else self._device.event(), slabs[-1], size
+        )
+        flight.slab.used += size
+        flight.slab.flights += 1
+        self._flying.append(flight)
+        return flight
+
+    def _next_slab(self, size: int) -> None:
+        slabs = self._slabs
+        if len(slabs) > 1 and sum(slab.memory.size for slab in slabs) > MOST_PINNED_BYTES:
+            while slabs[0].flights and self._flying:
+                self.wait(self._flying[0])
+        if slabs and slabs[0].flights == 0 and slabs[0].memory.size >= size:
+            slabs[0].used = 0
+            slabs.rotate(-1)
+            return
+        grown = min(2 * slabs[-1].memory.size, LARGEST_SLAB) if slabs else SMALLEST_SLAB
+        if slabs and slabs[0].flights == 0 and not self._flying:  # freeing it costs no wait now
+            slabs.popleft()
+        slabs.append(Slab(self._device.pinned(max(grown, size + size // 8))))
+
+    def wait(self, last: Flight | None = None) -> None:
+        """Until a flight has landed, by default until every step has."""
+        with self.lock:
+            self._vendor.refuse_fork()
+            self._vendor.call("wait_for_event", (last.event if last else self.latest).handle)
+            while self._flying and (last is None or last in self._flying):
+                self._land_first()
+
+    def stream_for_readers(self) -> int | None:
+        """What the array interface must say for a reader to find the last step done."""
+        stream = self.latest_stream or self._vendor.default_stream
+        if not stream:
+            self.wait()
+        return stream or None

@@ -1,0 +1,105 @@
+"""What the GPU target needs from a vendor: a compiler, and the C functions of its runtime.
+
+HIP mirrors CUDA's driver interface, so one set of calls serves both. They are made directly,
+since Numba's wrappers cost the host several times more than the calls themselves.
+"""
+
+import contextlib
+import ctypes
+import functools
+import os
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from types import ModuleType
+
+from ..._errors import TargetUnavailableError
+from ..._plan.binding import DEVICE_ORDINAL
+
+Source = Callable[..., None]
+OUT_OF_MEMORY, NOT_READY = 2, 600
+
+
+@dataclass(frozen=True, eq=False)
+class Vendor:
+    name: str
+    api: ModuleType  # numba.hip or numba.cuda
+    library: ctypes.CDLL
+    symbols: Mapping[str, str]  # the vendor's name for each call that the target makes
+    native_float16: bool
+    default_stream: int  # its number in DLPack and in the array interface, or 0 if that is unsafe
+    toolchain: Callable[[], object]  # all the versions that a code object depends on
+    architecture: Callable[[int], str]
+    context_of: Callable[[int], int]  # what `set_current` takes for a device
+    build: Callable[[Source, int], tuple[bytes, str]]  # for a device: the code and its entry
+    process: int = 0  # the one that has loaded the runtime
+
+    @functools.cache  # noqa: B019  There is one for each vendor.
+    def function(self, name: str) -> Callable[..., int]:
+
+        function = self.library[self.symbols[name]]
+        function.argtypes = [ctypes.c_void_p] * ARGUMENTS[name]
+        return function
+
+    @functools.cache  # noqa: B019
+    def address(self, name: str) -> int:
+        return ctypes.cast(self.function(name), ctypes.c_void_p).value or 0  # type: ignore[arg-type]
+
+    def call(self, name: str, *arguments: object) -> None:
+        self.check(self.function(name)(*arguments), self.symbols[name])
+
+    def ask(self, name: str, *arguments: object) -> int:
+        """Make a call whose first argument receives the answer."""
+        answer = ctypes.c_uint64()
+        self.call(name, ctypes.addressof(answer), *arguments)
+        return answer.value
+
+    def check(self, error: int, what: str) -> None:
+        if error:
+            kind = MemoryError if error == OUT_OF_MEMORY else RuntimeError
+            raise kind(f"{what} failed on the {self.name!r} device, with error {error}")
+
+    def refuse_fork(self) -> None:
+        if os.getpid() != self.process:
+            raise TargetUnavailableError(
+                f"target {self.name!r} cannot run in a forked child, since a GPU's runtime "
+                "does not survive fork; start the process with multiprocessing's 'spawn' method"
+            )
+
+    def device_holding(self, address: int) -> int | None:
+        """None if this runtime does not know the address."""
+        self.refuse_fork()
+        number = ctypes.c_int(-1)
+        failed = self.function("pointer_attribute")(
+            ctypes.addressof(number), DEVICE_ORDINAL, address
+        )
+        return None if failed or number.value < 0 else number.value
+
+    @contextlib.contextmanager
+    def current(self, context: int) -> Iterator[None]:
+        self.refuse_fork()
+        previous = self.ask("get_current")
+        try:
+            self.call("set_current", context)
+            yield
+        finally:
+            self.call("set_current", previous)
+
+
+ARGUMENTS = {
+    "get_current": 1, "set_current": 1, "retain_context": 2, "pointer_attribute": 3,
+    "is_capturing": 2, "allocate": 2, "free": 1, "allocate_pinned": 3, "free_pinned": 1, "fill": 3,
+    "to_device": 4, "to_host": 4, "load_module": 2, "find_function": 3, "launch": 11,
+    "new_event": 2, "destroy_event": 1, "record": 2, "query": 1,
+    "wait_for_event": 1, "wait_for_stream": 1, "order_after": 3,
+}  # fmt: skip
+
+
+def unavailable(name: str, cause: object, needs: str) -> TargetUnavailableError:
+    return TargetUnavailableError(
+        f"target {name!r} cannot run: {' '.join(str(cause).split())}. It needs {needs}, and the "
+        f"{name!r} extra: pip install '.[{name}]' in numba_optim's folder"
+    )
+
+
+def signature_of(source: Source) -> str:
+    return f"void({', '.join(['int64'] * source.__code__.co_argcount)})"

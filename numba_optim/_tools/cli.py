@@ -1,0 +1,112 @@
+"""The command line."""
+
+import argparse
+import json
+import math
+import platform
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+
+import numba
+
+from .. import __version__, _targets
+from .._errors import TargetUnavailableError
+from .._kernels.formats import FLOATS
+from .._native import cache
+from .._native.compiling import processor
+from .._targets.cpu.threads import SETTING, threading_mode
+from . import bench
+
+
+def _dims(text: str) -> tuple[int, ...]:
+    parts = text.lower().split("x")
+    if not all(part.isdecimal() and int(part) > 0 for part in parts):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a shape like 64x32x128")
+    return tuple(map(int, parts))
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m numba_optim")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("info", help="print versions, threads, and which targets can run")
+    timing = commands.add_parser(
+        "bench",
+        help="time a step, and verify it against a float64 reference",
+        formatter_class=argparse.ArgumentDefaultsHelpFormatter,
+        allow_abbrev=False,
+    )
+    add = timing.add_argument
+    add("--optimizer", choices=list(bench.OPTIMIZERS), default="adamw", help="the algorithm")
+    add("--target", choices=("auto", *_targets.NAMES), default="auto", help="where it runs")
+    add("--dims", type=_dims, default="1024x1024", help="the parameter's shape")
+    add("--dtype", choices=FLOATS, default="float32", help="of the parameter and its gradient")
+    add("--lr", type=float, default=1e-3, help="learning rate")
+    add("--beta1", type=float, default=0.9, help="decay of the first moment")
+    add("--beta2", type=float, default=0.999, help="decay of the second moment")
+    add("--eps", type=float, default=1e-8, help="added to the denominator")
+    add("--weight-decay", type=float, help="None means the optimizer's own default")
+    add("--no-correct-bias", action="store_true", help="for transformers_adamw")
+    add("--amp", action="store_true", help="pass grad_scale and found_inf to each step")
+    add("--scale", type=float, help="with --amp, the loss scale; None means 1024")
+    add("--found-inf", action="store_true", help="with --amp, report an overflow at each step")
+    add("--iterations", type=_positive, default=100, help="timed steps")
+    add("--threads", type=_positive, help="the most CPU threads to use; None means all")
+    add("--json", action="store_true", help="print one JSON object")
+    return parser
+
+
+def _info() -> None:
+    print(f"numba_optim {__version__}, Python {platform.python_version()}, {platform.platform()}")
+    for package in ("numpy", "numba", "llvmlite", "ml_dtypes", "numba-hip", "numba-cuda", "mpi4py"):
+        try:
+            print(f"{package}: {metadata.version(package)}")
+        except metadata.PackageNotFoundError:
+            print(f"{package}: not installed")
+    threads = numba.get_num_threads()
+    print(f"threads: {threads}, layer {numba.threading_layer()}, {SETTING}={threading_mode()}")
+    print(f"disk cache: {cache.report()}")
+    cpu = f"target 'cpu' can run: Numba compiles for {processor()[0]}"
+    print(_targets.obstacle("cpu") or cpu)
+    for name, module in _targets.GPUS.items():
+        if problem := _targets.obstacle(name):
+            print(problem)
+        else:
+            print(f"target {name!r} can run: {len(module.bind().api.gpus)} device(s) found")
+
+
+def _print_report(report: bench.Report) -> None:
+    shape = "x".join(map(str, report["dims"]))
+    print(f"{report['optimizer']} on {report['target']}: {shape} {report['dtype']}")
+    print(f"first call  {report['first_call_s']:.3f} s")
+    print(f"step        {report['step_s'] * 1e6:.1f} us over {report['iterations']} iterations")
+    print(f"bandwidth   {report['gb_per_s']:.1f} GB/s")
+    for name, error in report["errors"].items():
+        print(f"error in {name:<11}{error:.2e}, limit {report['limit']:.0e}")
+    print("verified" if report["passed"] else "FAILED: the step does not match the reference")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exit with 0 for success, 1 for a wrong result and 2 for a request that cannot be met."""
+    parser = _parser()
+    arguments = parser.parse_args(argv)
+    try:
+        if arguments.command == "info":
+            _info()
+            return 0
+        report = bench.run(arguments)
+    except (TargetUnavailableError, ValueError, MemoryError) as error:
+        print(f"{parser.prog}: {error}", file=sys.stderr)
+        return 2
+    if arguments.json:
+        errors = {name: e if math.isfinite(e) else None for name, e in report["errors"].items()}
+        print(json.dumps({**report, "errors": errors}))
+    else:
+        _print_report(report)
+    return 0 if report["passed"] else 1

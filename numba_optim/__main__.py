@@ -1,4 +1,4 @@
-"""`python -m numba_optim info|bench`."""
+"""`python -m numba_optim info|bench|check`."""
 
 import sys
 

@@ -3,7 +3,7 @@
 import inspect
 import warnings
 
-_MIDDLEMEN = ("numba_optim", "contextlib", "copy", "functools")
+_MIDDLEMEN = ("numba_optim", "contextlib", "copy", "functools", "pickle")
 
 
 class CheckpointError(ValueError):

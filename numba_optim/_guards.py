@@ -1,9 +1,11 @@
 """Keeping a change whole against other threads, `fork` and signal handlers."""
 
+import _signal  # `signal` wraps this in Python that would swallow a handler's ValueError
 import contextlib
 import os
 import signal
 import threading
+import traceback
 import weakref
 from collections.abc import Iterator
 from types import FrameType
@@ -62,7 +64,7 @@ def uninterrupted() -> Iterator[None]:
     must not land where a library would swallow it or take it for one of its own.
     """
     main = threading.current_thread() is threading.main_thread()  # no other thread runs them
-    handlers = {n: h for n in _SIGNALS if callable(h := signal.getsignal(n))} if main else {}
+    handlers = {n: h for n in _SIGNALS if callable(h := _signal.getsignal(n))} if main else {}
     arrived: dict[int, FrameType | None] = {}
     holding = True
 
@@ -70,12 +72,12 @@ def uninterrupted() -> Iterator[None]:
         if holding:
             arrived[number] = frame
         else:  # another handler raised before this one was put back
-            signal.signal(number, handlers[number])
+            _signal.signal(number, handlers[number])
             handlers[number](number, frame)
 
     try:
         for number in handlers:
-            signal.signal(number, defer)
+            _signal.signal(number, defer)
         yield
     finally:
         holding = False
@@ -83,5 +85,18 @@ def uninterrupted() -> Iterator[None]:
             for number, frame in reversed(arrived.items()):
                 late.callback(handlers[number], number, frame)
             for number, handler in handlers.items():
-                if signal.getsignal(number) is defer:
-                    signal.signal(number, handler)
+                if _signal.getsignal(number) is defer:
+                    _signal.signal(number, handler)
+
+
+def let_through(error: BaseException) -> None:
+    """Raise `error` again if a signal handler raised it. It is no fault of what was being tried."""
+    handlers = [getattr(h, "func", h) for h in map(_signal.getsignal, _SIGNALS) if callable(h)]
+    codes = {
+        getattr(h, "__code__", None) or getattr(type(h).__call__, "__code__", None)
+        for h in handlers
+    }
+    # The frame that caught it may itself be running inside a handler.
+    below = error.__traceback__.tb_next if error.__traceback__ else None
+    if any(frame.f_code in codes for frame, _ in traceback.walk_tb(below)):
+        raise error

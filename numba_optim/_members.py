@@ -1,17 +1,41 @@
 """What `Optimizer` and `Sharded` show of their engine."""
 
 import functools
-from collections.abc import Mapping
+import itertools
+import operator
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+from ._base.values import non_negative
 from ._engine.engine import Engine
-from ._engine.state import ParameterState
+from ._engine.live_state import States, set_steps
+from ._errors import warn
 from ._model.options import OPTIONS, LearningRate, defaults_of
 from ._model.schedule import rate
+
+_INERT = frozenset(OPTIONS) - {"lr"} | {"groups"}
 
 
 class Members:
     _engine: Engine
+    _warned: frozenset[str] = frozenset()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _INERT:
+            editable = name in self.param_groups[0] and OPTIONS[name].effect != "state"
+            advice = f"write `for group in opt.param_groups: group[{name!r}] = ...`"
+            advice = (
+                advice
+                if editable
+                else "opt.param_groups cannot change it either, so make a new optimizer"
+            )
+            self._warn_once(name, f"setting opt.{name} has no effect; {advice}")
+        object.__setattr__(self, name, value)
+
+    def _warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            warn(message)
+            self._warned |= {topic}
 
     @property
     def target(self) -> str:
@@ -20,9 +44,13 @@ class Members:
 
     @property
     def steps(self) -> int:
-        """The number of steps completed. Skipped ones do not count."""
+        """The number of steps completed. Skipped ones do not count. Schedules follow it."""
         with self._engine.lock:
             return self._engine.steps
+
+    @steps.setter
+    def steps(self, value: int) -> None:
+        set_steps(self._engine, value)
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:
@@ -42,21 +70,50 @@ class Members:
     def lr(self, value: LearningRate) -> None:
         lr = OPTIONS["lr"].parse(value, "lr")
         with self._engine.lock:
-            for group in self._engine.groups.public:
-                group["lr"] = lr
+            groups = self._engine.groups.public
+            if len(groups) == 1 and not callable(groups[0].get("lr")):
+                groups[0]["lr"] = lr
+                return
+            first, *others = [group.get("lr") for group in groups if group.get("params")] or [lr]
+            if any(other != first for other in others) or (callable(first) and not callable(lr)):
+                self._warn_once(
+                    "lr",
+                    "setting opt.lr gives every group this rate, in place of their own rates and "
+                    "schedules; to scale those, call opt.scale_lr(factor), and to replace them, "
+                    "edit opt.param_groups",
+                )
+            self._set_in_all("lr", itertools.repeat(lr))
+
+    def scale_lr(self, factor: float) -> None:
+        """Multiply every group's `lr_scale`, so that schedules, ratios and zero rates survive."""
+        factor, engine = non_negative(factor, "factor"), self._engine
+        with engine.lock:
+            engine.refresh()
+            scales = [group["lr_scale"] * factor for group in engine.groups.options]
+            self._set_in_all("lr_scale", [non_negative(s, "lr_scale times factor") for s in scales])
+
+    def _set_in_all(self, name: str, values: Iterable[object]) -> None:
+        # No line of Python runs between two groups, so no signal handler can either.
+        list(map(operator.setitem, self.param_groups, itertools.repeat(name), values))
 
     @functools.cached_property
-    def state(self) -> Mapping[str, ParameterState]:
-        """Each parameter's live `step`, `exp_avg`, `exp_avg_sq`, `max_exp_avg_sq` and `master`."""
-        engine = self._engine
-        return {
-            name: ParameterState(engine.state, slot, engine.target, engine.lock)
-            for name, slot in engine.parameters.index.items()
-        }
+    def _states(self) -> States:
+        return States(self._engine)
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """Each parameter's live `step` and arrays. What is assigned is checked and copied in."""
+        return self._states
+
+    @state.setter
+    def state(self, states: Mapping[str, Mapping[str, Any]]) -> None:
+        if missing := [name for name in self._states if name not in states]:
+            raise ValueError(f"the state lacks {missing[0]!r}; to start afresh, call opt.reset()")
+        self._states.update(states)
 
     def reset(self) -> None:
         """Set the moments and the step counts back to zero."""
-        with self._engine.lock:
+        with self._engine.exclusive():
             self._engine.state.reset()
 
     def __repr__(self) -> str:

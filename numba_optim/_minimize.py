@@ -21,6 +21,7 @@ MESSAGES = {
     "short": "maxiter steps were taken, and the projected gradient is not yet within gtol",
     "callback": "the callback raised StopIteration",
     "overflow": "the loss, the gradient or x stopped being finite; x is the last good point",
+    "worse": "the run ended with a worse loss than it began with; lower lr, or rescale x",
     "start": "the loss or the gradient is not finite at x0",
 }
 
@@ -76,7 +77,7 @@ def minimize(
     """
     gtol = _take_scipy_options(options, gtol)
     progress = bool(options.pop("disp", progress))  # SciPy's name for it
-    maxiter = whole_number(_as_integer(maxiter), "maxiter")
+    maxiter = whole_number(maxiter, "maxiter")
     if not (isinstance(optimizer, type) and issubclass(optimizer, Optimizer)):
         raise TypeError(f"optimizer is {optimizer!r}; it must be a class such as numba_optim.Adam")
     notify = _as_notifier(callback)
@@ -112,6 +113,8 @@ def minimize(
     if success and gtol is not None:
         success = problem.projected_gradient(point) <= gtol
         ending = "gtol" if success else ending or "short"
+    if ending not in ("gtol", "overflow") and losses and problem.is_worse(point.fun, losses[0]):
+        success, ending = False, "worse"
     return MinimizeResult(
         x=problem.as_tree(point.x),
         fun=point.fun,
@@ -121,10 +124,6 @@ def minimize(
         message=MESSAGES[ending or "maxiter"],
         history={"fun": np.array(losses), "grad_norm": np.array(norms)},
     )
-
-
-def _as_integer(count: Any) -> Any:
-    return int(count) if isinstance(count, float) and count.is_integer() else count  # like 1e4
 
 
 def _take_scipy_options(options: dict[str, Any], gtol: float | None) -> float | None:

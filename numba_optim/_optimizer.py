@@ -9,6 +9,7 @@ import numpy as np
 from . import _targets
 from ._base.trees import outline, rebuild
 from ._engine.engine import Algorithm, Engine
+from ._errors import warn
 from ._io import checkpoint
 from ._io.archive import Path, write_archive
 from ._io.state_dict import contents_of, prepare_load, to_dict
@@ -74,22 +75,22 @@ class Optimizer(Members):
 
     def state_dict(self) -> dict[str, Any]:
         """A deep copy of the state and the options, on the host."""
-        with self._engine.lock:
+        with self._engine.exclusive():
             return to_dict(contents_of(self._engine))
 
     def load_state_dict(self, d: Mapping[str, Any], *, options: bool = True) -> None:
         """Copy a `state_dict()` in. With `options=False`, keep this optimizer's options."""
-        with self._engine.lock:
+        with self._engine.exclusive():
             prepare_load(contents_of(self._engine), d, options)()
 
     def save(self, path: Path) -> None:
         """Write the parameters and the state to exactly `path`, as an `.npz`, atomically."""
-        with self._engine.lock:
+        with self._engine.exclusive():
             write_archive(path, checkpoint.members(contents_of(self._engine, with_params=True)))
 
     def load(self, path: Path, *, options: bool = True) -> None:
         """Restore the parameters and the state in place, from a file that `save` wrote."""
-        with self._engine.lock:
+        with self._engine.exclusive():
             contents = contents_of(self._engine, with_params=True)
             saved, params = checkpoint.read(contents, path)
             prepare_load(contents, saved, options, params)()
@@ -97,7 +98,7 @@ class Optimizer(Members):
     def __getstate__(self) -> dict[str, Any]:
         # No address may travel: the copy plans everything again.
         engine = self._engine
-        with engine.lock:
+        with engine.exclusive():
             engine.parameters.check()
             saved = self.state_dict()
             default, *groups = map(dict, engine.groups.options)
@@ -112,6 +113,10 @@ class Optimizer(Members):
         arrays = [leaf.value for leaf in root.leaves()]
         frozen = [isinstance(array, np.ndarray) and not array.flags.writeable for array in arrays]
         if any(frozen):  # joblib hands large arrays to its workers as read-only memmaps
+            warn(
+                "the parameters arrived read-only, so this optimizer trains its own copy of them, "
+                "and a model that came with it keeps the old values; use opt.params"
+            )
             params = rebuild(
                 root, [np.array(a) if f else a for a, f in zip(arrays, frozen, strict=True)]
             )

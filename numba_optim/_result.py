@@ -29,7 +29,7 @@ class StepResult:
         return self._outcome
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, StepResult) and self._resolve() == other._resolve()
+        return isinstance(other, StepResult) and self._resolve() == (other.skipped, other.grad_norm)
 
     def __hash__(self) -> int:
         return hash(self._resolve())

@@ -1,8 +1,7 @@
 """Data-parallel training over MPI, with the optimizer's state divided among the ranks."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NoReturn
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -29,14 +28,22 @@ from ._kernels.formats import compute_dtype, native
 from ._members import Members
 from ._model.gradients import as_found_inf, as_grad_scale
 from ._model.groups import name_members
+from ._model.options import OPTIONS
 from ._model.parameters import Parameters
 from ._mpi.exchange import Exchange, cut, flat
 from ._mpi.shares import Concerted, Shares
-from ._mpi.team import Team, fingerprint
+from ._mpi.team import fingerprint, team_of
 from ._optimizer import Optimizer, algorithm_of
 from ._result import StepResult
 
 __all__ = ["Sharded"]
+
+
+class _Offer(NamedTuple):
+    """What a rank brings to a step."""
+
+    found_inf: bool
+    wide: dict[int, bool]  # for each gradient that it has: whether to sum it in float64
 
 
 class Sharded(Members):
@@ -51,7 +58,7 @@ class Sharded(Members):
     def __init__(
         self, optimizer_class: type[Optimizer], params: Any, comm: Any = None, **options: Any
     ) -> None:
-        self._team = team = Team(MPI.COMM_WORLD if comm is None else comm)
+        self._team = team = team_of(MPI.COMM_WORLD if comm is None else comm)
         with uninterrupted(), team.meeting("make a Sharded"):
             self._set_up(optimizer_class, params, options)
             whole = self._shares.whole
@@ -61,7 +68,8 @@ class Sharded(Members):
                 "parameter names, shapes or dtypes": (whole.names, layouts),
                 "initial parameter values": fingerprint([view.owner for view in whole.views]),
             }
-            team.agree({**facts, "options": self._options()})
+            groups = self._engine.groups
+            team.agree({**facts, "options": fingerprint([groups.options, groups.settings])})
 
     def _set_up(self, optimizer_class: object, params: Any, options: dict[str, Any]) -> None:
         algorithm, comm = algorithm_of(optimizer_class), self._team.comm
@@ -82,26 +90,26 @@ class Sharded(Members):
         )
         self._exchange = Exchange(comm, edges)
         self._shares = Shares(whole, [slice(*edge[comm.rank : comm.rank + 2]) for edge in edges])
-        self._sums = [np.empty(a.size, compute_dtype(a.dtype)) for a in self._shares.arrays]
+        self._sums: dict[int, Array] = {}
         self._engine = Engine(algorithm, self._shares, options, Concerted(self._team))
         self._territories = (
             whole.territory,
             Territory({"the optimizer's state": self._engine.state.arena}),
         )
-        self._array_options: tuple[object, object] = None, None
+        self._summed: tuple[object, object] = None, None
 
-    def _options(self) -> object:
-        """All the options, to be compared. Arrays are summed again only after an edit."""
+    def _operand_options(self) -> object:
+        """The options that `Concerted` does not see. Arrays are summed anew only after an edit."""
         self._engine.refresh()
         groups = self._engine.groups
-        if self._array_options[0] is not groups.options:
-            self._array_options = groups.options, fingerprint([groups.options, groups.settings])
-        return self._array_options[1]
-
-    @contextlib.contextmanager
-    def _collective(self) -> Iterator[None]:
-        with self._engine.lock, uninterrupted():
-            yield
+        if self._summed[0] is not groups.options:
+            merged = ({**group, **groups.settings} for group in groups.options)
+            chosen = [
+                [g[name] for name in g if name in OPTIONS and OPTIONS[name].effect == "rows"]
+                for g in merged
+            ]
+            self._summed = groups.options, fingerprint(chosen)
+        return self._summed[1]
 
     @property
     def params(self) -> Any:
@@ -111,7 +119,7 @@ class Sharded(Members):
     def step(self, grads: Any, *, grad_scale: Any = None, found_inf: Any = None) -> StepResult:
         """Average the ranks' gradients, update this rank's share, and gather the parameters."""
         engine, team, shares = self._engine, self._team, self._shares
-        with self._collective():
+        with self._engine.exclusive():
             with team.meeting("step"):
                 scale: Any = 1.0 if grad_scale is None else as_grad_scale(grad_scale, None)
                 found = (
@@ -121,25 +129,40 @@ class Sharded(Members):
                 )
                 given = self._checked_gradients(grads)
                 facts = {
-                    "options": self._options(),
+                    "options": self._operand_options(),
                     "step counts": engine.state.counts.owner.tobytes(),
                 }
-                offers = team.agree(facts, offer=(list(given), found is True))
-            sums = {
-                slot: self._sums[slot] for slot in sorted({s for slots, _ in offers for s in slots})
-            }
+                offers = team.agree(facts, _Offer(found is True, self._widths(given, scale)))
+            slots = sorted({slot for offer in offers for slot in offer.wide})
+            sums = {s: self._sum(s, any(offer.wide.get(s) for offer in offers)) for s in slots}
             with np.errstate(over="ignore", invalid="ignore"):
                 self._exchange.reduce_scatter(given, sums)
             with team.meeting("step"):
                 for slot in sums:
                     shares.refresh(slot)
                 tree = {name: sums.get(slot) for slot, name in enumerate(shares.names)}
-                found = True if any(theirs for _, theirs in offers) else found
+                found = True if any(offer.found_inf for offer in offers) else found
                 result = engine.step(tree, scale * team.comm.size, found)
             if not result.skipped:
                 wholes = {slot: shares.flat_whole(slot) for slot in sums}
                 self._exchange.all_gather({slot: shares.arrays[slot] for slot in sums}, wholes)
             return result
+
+    def _widths(self, given: dict[int, Any], scale: float) -> dict[int, bool]:
+        """A float64 gradient may fit a narrower type only once it is unscaled or clipped."""
+        limits = (
+            g.max_grad_norm + g.max_group_norm + g.max_grad_value for g in self._engine.plan.groups
+        )
+        shrinks = scale != 1 or any(limits)
+        return {slot: shrinks and flat[:0].dtype.char in "dD" for slot, flat in given.items()}
+
+    def _sum(self, slot: int, wide: bool) -> Array:
+        """Room for this rank's share of a summed gradient."""
+        share = self._shares.arrays[slot]
+        dtype = np.promote_types(compute_dtype(share.dtype), np.float64 if wide else np.float32)
+        if slot not in self._sums or self._sums[slot].dtype != dtype:
+            self._sums[slot] = np.empty(share.size, dtype)
+        return self._sums[slot]
 
     def _checked_gradients(self, grads: Any) -> dict[int, Any]:
         whole = self._shares.whole
@@ -188,7 +211,7 @@ class Sharded(Members):
 
     def state_dict(self) -> dict[str, Any]:
         """The whole state, on every rank."""
-        with self._collective():
+        with self._engine.exclusive():
             return to_dict(self._agreed_contents("state_dict", with_params=False))
 
     def load_state_dict(self, d: Mapping[str, Any], *, options: bool = True) -> None:
@@ -197,7 +220,7 @@ class Sharded(Members):
 
     def save(self, path: Path) -> None:
         """Write one whole checkpoint. Rank 0 writes it, gathering one array at a time."""
-        with self._collective():
+        with self._engine.exclusive():
             members = checkpoint.members(self._agreed_contents("save", with_params=True))
             with self._team.meeting("save"):
                 try:
@@ -214,7 +237,7 @@ class Sharded(Members):
     def _load(
         self, action: str, read: Callable[[Contents], tuple[Any, Any]], options: bool
     ) -> None:
-        with self._collective():
+        with self._engine.exclusive():
             with self._team.meeting(action):
                 contents = self._contents(with_params=action == "load")
                 saved, params = read(contents)

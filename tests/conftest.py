@@ -31,7 +31,7 @@ def installed(*modules):
 
 PRESENT = {
     "peers": lambda: installed("torch", "optax", "sklearn", "keras", "transformers"),
-    "examples": lambda: installed("autograd", "matplotlib", "sklearn", "tqdm"),
+    "examples": lambda: installed("autograd", "matplotlib", "sklearn", "tqdm", "astropy"),
     "mpi": lambda: installed("mpi4py") and shutil.which("mpiexec"),
     "standin": standin.target,
     "amdgpu": lambda: standin.target() == "hip",

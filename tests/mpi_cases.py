@@ -89,7 +89,8 @@ def case_matches_one_process_on_the_mean_gradient():
         for step in range(7):
             if step == 4:
                 for opt in (sharded, single):
-                    opt.lr = 0.05
+                    with pytest.warns(UserWarning, match="scale_lr"):
+                        opt.lr = 0.05
                     opt.params["columns"][...] = opt.params["half"][0][5] = 0.25
             result = sharded.step(gradients(step, RANK), grad_scale=2)
             expected = single.step(
@@ -205,6 +206,32 @@ def case_ranks_that_disagree():
         with pytest.raises(ValueError, match=f"differ in their.* {message}"):
             action()
     assert opt.steps == 0
+
+
+def case_ranks_that_differ_in_arrays():
+    opt, other = Sharded(Adam, noise(4), bounds=(np.zeros(4), None)), Adam(noise(4))
+    other.step(noise(4, seed=LAST))
+    opt.step(noise(4))
+    before = snapshot(opt)
+    for action in (
+        lambda: opt.load_state_dict(other.state_dict()),
+        lambda: opt.param_groups[0].update(bounds=(np.full(4, -LAST), None)) or opt.step(noise(4)),
+        lambda: opt.save(FOLDER / "never"),
+    )[: 3 * (RANKS > 1)]:
+        with pytest.raises(ValueError, match="differ in their"):
+            action()
+    assert snapshot(opt) == before
+
+
+def case_members_and_a_gradient_that_fits_only_once_unscaled():
+    opt = Sharded(Adam, np.zeros(5, "f4"), lr=1.0)
+    opt.scale_lr(0.5)
+    opt.steps = 7
+    opt.step(np.full(5, 1e39), grad_scale=1e30)
+    assert opt.steps == 8
+    assert_close(opt.params, [-0.5] * 5, 1e-6)
+    with pytest.warns(UserWarning, match="no effect"):
+        opt.eps = 1.0
 
 
 def case_a_communicator_of_some_ranks():

@@ -372,6 +372,25 @@ def test_a_save_is_synced_and_keeps_links_and_permissions(tmp_path, monkeypatch)
             Adam(noise(2)).save(path)
 
 
+def test_a_write_protected_file_stays(tmp_path):
+    Adam(noise(2)).save(tmp_path / "file")
+    earlier = (tmp_path / "file").read_bytes()
+    (tmp_path / "file").chmod(0o444)
+    with pytest.raises(PermissionError, match="write-protected"):
+        Adam(noise(3)).save(tmp_path / "file")
+    assert (os.listdir(tmp_path), (tmp_path / "file").read_bytes()) == (["file"], earlier)
+
+
+def test_a_state_dict_after_a_trip_through_json():
+    def make():
+        return Adam(pair(c=noise((), "f8"), d=noise((0, 2))), bounds=(0, None))
+
+    opt, loaded = make(), make()
+    opt.step(pair(c=1.0, d=None))
+    loaded.load_state_dict(json.loads(json.dumps(opt.state_dict(), default=np.ndarray.tolist)))
+    assert bits(loaded.state_dict()) == bits(opt.state_dict())
+
+
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda opt: pickle.loads(pickle.dumps(opt))])
 def test_copies_are_independent_and_work(backend, duplicate):
     original = everything(lambda cls, params, **o: cls(params, target=backend.target, **o), AdamW)
@@ -399,4 +418,6 @@ def test_joblib_workers():
         for result in joblib.Parallel(2)(joblib.delayed(advance)(opt) for _ in range(2)):
             print(result.steps, result.params["w"][-1].round(3), opt.steps)
     """
-    assert python(source).stdout.split() == ["1", "-1.0", "0"] * 2
+    done = python(source)
+    assert done.stdout.split() == ["1", "-1.0", "0"] * 2
+    assert "use opt.params" in done.stderr

@@ -1,8 +1,10 @@
+import importlib.util
 import json
+import shutil
 import sys
 
 import pytest
-from helpers import run
+from helpers import ROOT, run
 
 from numba_optim import Optimizer, available_targets
 from numba_optim._tools.cli import main
@@ -81,3 +83,54 @@ def test_bench_fails_a_wrong_skip(skips, monkeypatch):
     step = Optimizer.step
     monkeypatch.setattr(Optimizer, "step", lambda *a, **k: step(*a, **{**k, "found_inf": skips}))
     assert main([*SMALL, "--amp", "--found-inf"]) == 1
+
+
+CHECK = """
+import runpy, standin
+standin.connect()
+runpy.run_module("numba_optim", run_name="__main__")
+"""
+
+
+@pytest.mark.parametrize("target", available_targets())
+def test_check_passes_and_times(target):
+    command = [sys.executable, "-c", CHECK, "check", "--target", target, "--elements", 5000]
+    report = json.loads(run(*command, "--json", timeout=900).stdout)
+    results = {check["name"]: check["result"] for check in report["checks"]}
+    for library in ("torch", "cupy", "jax"):
+        usable = target == "cpu" and library != "cupy" and importlib.util.find_spec(library)
+        assert results.pop(f"{library} arrays") == "passed" or not usable
+    assert (set(results.values()), report["passed"], report["target"]) == ({"passed"}, True, target)
+    assert [t["who"] for t in report["timings"] if "torch" not in t["who"]] == [
+        "numba_optim",
+        "copy",
+    ] * 2
+    assert all(timing["gb_per_s"] > 0 for timing in report["timings"])
+
+
+@pytest.mark.parametrize("target", available_targets())
+def test_check_fails_a_broken_kernel(target, tmp_path):
+    shutil.copytree(
+        ROOT / "numba_optim", tmp_path / "numba_optim", ignore=shutil.ignore_patterns("__pycache__")
+    )
+    rule = tmp_path / "numba_optim" / "_kernels" / "rule.py"
+    rule.write_text(rule.read_text("utf-8").replace("s.a * m /", "s.a * 1.01 * m /"), "utf-8")
+    done = run(
+        sys.executable,
+        "-c",
+        CHECK,
+        "check",
+        "--target",
+        target,
+        "--only",
+        "RAdam",
+        cwd=tmp_path,
+        check=False,
+    )
+    assert done.returncode == 1, done.stderr
+    assert "FAILED: RAdam (error" in done.stdout
+
+
+def test_check_refuses_to_pass_on_nothing(capsys):
+    assert main(["check", "--only", "no such thing"]) == 2
+    assert "no check" in capsys.readouterr().err

@@ -123,7 +123,7 @@ def test_work_grows_linearly_with_the_number_of_arrays(columns, monkeypatch):
 )
 def test_one_odd_gradient_costs_the_others_nothing(odd):
     def work(count):
-        first = np.zeros(() if np.isscalar(odd) else 4)
+        first = np.zeros(() if isinstance(odd, float | np.float32) else 4)
         opt = Adam([first, *(np.zeros(4) for _ in range(count))])
         grads = [odd, *[np.ones(4), None] * (count // 2)]
         opt.step(grads)

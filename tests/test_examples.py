@@ -9,7 +9,7 @@ from helpers import ROOT, run
 from numba_optim import available_targets
 
 EXAMPLES = ROOT / "examples"
-SPECIAL = ("train_digits.py", "gpu_or_cpu.py", "data_parallel.py")
+SPECIAL = ("train_digits.py", "gpu_or_cpu.py", "data_parallel.py", "preemption.py")
 
 
 @pytest.mark.examples
@@ -39,3 +39,13 @@ def test_gpu_or_cpu():
 def test_data_parallel():
     done = run("mpiexec", "-n", 2, sys.executable, "-m", "mpi4py", EXAMPLES / "data_parallel.py")
     assert "[26, 25] elements" in done.stdout
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs SIGTERM")
+@pytest.mark.parametrize("ranks", [0, pytest.param(2, marks=pytest.mark.mpi)])
+def test_preemption(ranks, tmp_path):
+    launcher = (
+        ["mpiexec", "-n", ranks, sys.executable, "-m", "mpi4py"] if ranks else [sys.executable]
+    )
+    done = run(*launcher, EXAMPLES / "preemption.py", *["--mpi"] * bool(ranks), cwd=tmp_path)
+    assert "bit for bit" in done.stdout

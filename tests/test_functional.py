@@ -1,7 +1,7 @@
 import numba
 import numpy as np
 import pytest
-from helpers import TOLERANCE, assert_close, assert_follows, bfloat16, bits, noise
+from helpers import TOLERANCE, assert_close, assert_follows, bfloat16, bits, noise, python
 from reference import Reference
 
 from numba_optim import SparseRows
@@ -64,7 +64,7 @@ def test_from_python(put, function, options):
 
 @pytest.mark.parametrize("function", NAMES)
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
-def test_the_path_for_small_arrays_matches_the_general_one(function, dtype):
+def test_a_scale_of_one_changes_no_bit(function, dtype):
     small, general = buffers(dtype=dtype), buffers(dtype=dtype)
     for step in range(1, 8):
         function(*small, step, weight_decay=0.1, maximize=True)
@@ -72,6 +72,7 @@ def test_the_path_for_small_arrays_matches_the_general_one(function, dtype):
     assert bits(small) == bits(general) != bits(buffers(dtype=dtype))
 
 
+@pytest.mark.filterwarnings("ignore:a bfloat16 exp_avg_sq")
 def test_16_bit_buffers(put):
     p, g, m, _ = put(buffers(dtype="f2"))
     v, reference = put(np.zeros((5, 9), bfloat16)), Reference("AdamW", p, 0.3)
@@ -124,7 +125,7 @@ def test_out_may_be_the_inputs(put):
     ("change", "error", "message"),
     [
         (lambda a: {"step": 0}, ValueError, "counts from 1"),
-        (lambda a: {"step": 1.0}, TypeError, "integer"),
+        (lambda a: {"step": 1.5}, TypeError, "integer"),
         (lambda a: {"lr": -1.0}, ValueError, "lr is -1"),
         (lambda a: {"beta2": 1.0}, ValueError, "beta2"),
         (lambda a: {"eps": np.nan}, ValueError, "eps"),
@@ -188,7 +189,7 @@ def compiled(p, g, m, v, step=1, lr=0.1, beta1=0.9):
 def test_njit_takes_any_layout_and_matches_python_bit_for_bit(lay_out):
     found, expected = buffers(), buffers()
     compiled(*lay_out(*found))
-    adamw_step(*lay_out(*expected), 1, 0.1, grad_scale=1)  # which takes the general path
+    adamw_step(*lay_out(*expected), 1, 0.1, grad_scale=1)
     assert bits(found) == bits(expected) != bits(buffers())
 
 
@@ -209,3 +210,43 @@ def test_errors_inside_njit():
     with pytest.raises(numba.TypingError, match="float32 or float64"):
         compiled(p.astype(int), g, m, v)
     assert bits(arrays) == bits(buffers())
+
+
+def test_njit_finds_exactly_the_overlaps_that_python_finds():
+    random, refusals = np.random.default_rng(0), 0
+    for _ in range(400):
+        blocks = [np.abs(noise(40)) for _ in range(2)]
+        cuts = zip(random.integers(12, 28, 4), random.choice([-3, -2, 2, 3, 4], 4), strict=True)
+        slices = [slice(start, None, step) for start, step in cuts]
+        outcomes = []
+        for block, step in zip(blocks, (compiled, lambda *a: adamw_step(*a, 1, 0.1)), strict=True):
+            try:
+                step(*(block[cut][:3] for cut in slices))
+            except ValueError:
+                outcomes.append(None)
+            else:
+                outcomes.append(bits(block))
+        assert outcomes[0] == outcomes[1]
+        refusals += outcomes[0] is None
+    assert 100 < refusals < 390
+    b = noise(11)
+    with pytest.raises(ValueError, match="overlaps"):
+        compiled(b[2::2], b[:-2:2], np.zeros(10, "f4")[::2], np.zeros(10, "f4")[::2])
+
+
+def test_a_cached_njit_function(tmp_path):
+    (tmp_path / "user.py").write_text(
+        "import numba, numpy as np\n"
+        "from numba_optim.functional import adam_step\n"
+        "@numba.njit(cache=True)\n"
+        "def train(p):\n"
+        "    adam_step(p, np.ones(2), np.zeros(2), np.zeros(2), 1, 1.0)\n"
+        "    return p[0]\n"
+    )
+    source = (
+        "import user; print(round(user.train(np.zeros(2)), 3), len(user.train.stats.cache_hits))"
+    )
+    assert [python(source, cwd=tmp_path).stdout.split() for _ in range(2)] == [
+        ["-1.0", "0"],
+        ["-1.0", "1"],
+    ]

@@ -1,12 +1,16 @@
 """What a step asks of the GPU's runtime, counted at the stand-in."""
 
 import gc
+import os
+import shutil
+import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
 import standin
 from backends import Backend, Foreign
-from helpers import assert_close, noise
+from helpers import assert_close, noise, python
 
 from numba_optim import Adam, AdamW, LossScaler, SparseRows, functional
 
@@ -42,18 +46,25 @@ def arrays(dtypes=("f4",)):
 @pytest.mark.parametrize(
     ("dtypes", "options", "launches", "copies"),
     [
-        (["f4"], {}, 2, 1),  # count and scalars, then the update; the table
-        (["f4"], {"lr": lambda n: 0.1, "groups": [{"params": ["1"], "lr": 0.5}]}, 2, 1),
-        (["f4", "f8", "f2"], {}, 4, 1),
-        (["f4"], {"skip_nonfinite": True}, 3, 2),  # and the read-only pass; and the verdict
-        (["f4"], {"max_grad_norm": 1.0}, 3, 2),
+        (["f4"], {}, 2, 0),  # count and scalars, then the update; nothing has changed
+        (["f4"], {"lr": lambda n: 0.1 / (n + 1), "groups": [{"params": ["1"], "lr": 0.5}]}, 2, 1),
+        (["f4", "f8", "f2"], {}, 4, 0),
+        (["f4"], {"skip_nonfinite": True}, 3, 1),  # and the read-only pass; the verdict
+        (["f4"], {"max_grad_norm": 1.0}, 3, 1),
     ],
 )
 def test_a_step_on_device_arrays_never_waits(api, dtypes, options, launches, copies):
     opt, grads = DEVICE.make(AdamW, arrays(dtypes), **options), DEVICE.put(arrays(dtypes))
     found = cost(lambda: opt.step(grads), api)
     assert [found[field] for field in FIELDS[:4]] == [launches, copies, 0, 0]
-    assert found["bytes"] < 500 * len(grads)
+    assert found["bytes"] <= 24
+
+
+def test_new_gradients_cost_one_small_copy(api):
+    opt, supply = DEVICE.make(AdamW, arrays()), iter([DEVICE.put(arrays()) for _ in range(3)] * 2)
+    found = cost(lambda: opt.step(next(supply)), api)
+    assert [found[field] for field in FIELDS[:4]] == [2, 1, 0, 0]
+    assert found["bytes"] < 500 * len(arrays())
 
 
 def test_unaligned_arrays_share_the_launch(api):
@@ -75,12 +86,14 @@ def test_the_skip_is_decided_on_the_device(api):
 def test_steps_can_run_far_ahead_of_the_device(api, caplog):
     opt = DEVICE.make(Adam, np.zeros(3), lr=lambda n: n, betas=(0, 0), eps=0.0)
     opt.step(np.ones(3))
+    gc.collect()
     with api.defer_cleanup():
-        waits = standin.counts().waits
-        for _ in range(40):
+        waits, allocations = standin.counts().waits, standin.counts().allocations
+        for _ in range(3000):
             opt.step(np.ones(3))
         assert standin.counts().waits == waits
-    assert np.asarray(opt.params).tolist() == [-820] * 3
+        assert standin.counts().allocations < allocations + 10
+    assert np.asarray(opt.params).tolist() == [-3000 * 3001 / 2] * 3
     assert not caplog.records
 
 
@@ -95,7 +108,7 @@ def test_numpy_arrays_cross_the_bus_once_and_the_state_never(api):
     found, size = cost(lambda: opt.step(grads), api), sum(grad.nbytes for grad in grads)
     assert (found["launches"], found["copies"], found["waits"], found["allocations"]) == (
         2,
-        3,
+        2,
         1,
         0,
     )
@@ -159,3 +172,139 @@ def test_an_unread_overflow_still_warns(api):
     api.synchronize()
     with pytest.warns(RuntimeWarning, match="norm is not finite"):
         opt.step(noise(1))
+
+
+def test_state_arrays_tell_a_reader_what_to_wait_for(api):
+    opt = DEVICE.make(Adam, np.zeros(1))
+    opt.step(DEVICE.put(np.ones(1)))
+    interface = opt.state["param"]["exp_avg"].__cuda_array_interface__
+    assert interface["stream"] == {"hip": None, "cuda": 1}[DEVICE.target]
+    if interface["stream"]:
+        api.external_stream(0).synchronize()  # which is what 1 stands for
+    stream = api.stream()
+    copy = api.from_cuda_array_interface({**interface, "stream": None}).copy_to_host(stream=stream)
+    stream.synchronize()
+    assert_close(copy, [0.1], 1e-12)
+
+
+def test_an_array_that_names_no_stream_is_ordered_and_kept_by_dlpack(api):
+    class Jax(Foreign):
+        def __dlpack__(self, stream):
+            assert stream == {"hip": 0, "cuda": 1}[DEVICE.target]
+            ready.wait(api.external_stream(0))
+            return self.buffer
+
+    opt, grad, producer, ready = (
+        DEVICE.make(Adam, np.zeros(4)),
+        Jax(api, np.zeros(4)),
+        api.stream(),
+        api.event(),
+    )
+    del grad.__cuda_array_interface__["stream"]
+    ones = np.append(np.ones(4).view(np.uint8), np.uint8(0))
+    grad.buffer.copy_to_device(ones, stream=producer)
+    ready.record(producer)
+    opt.step(grad)
+    memory = weakref.ref(grad.buffer)
+    del grad
+    gc.collect()
+    assert memory() is not None
+    assert_close(opt.state["param"]["exp_avg"], [0.1] * 4, 1e-12)
+    assert memory() is None
+
+
+def test_a_freed_gradient_is_noticed(api):
+    opt, grad = DEVICE.make(Adam, noise(4)), DEVICE.put(noise(4))
+    opt.step(grad)
+    gc.collect()
+    api.current_context().deallocations.clear()
+    grad.buffer = None
+    api.current_context().deallocations.clear()
+    with pytest.raises(ValueError, match="is freed"):
+        opt.step(grad)
+    assert opt.steps == 1
+
+
+def test_a_step_under_graph_capture_is_refused(api):
+    opt, grad = DEVICE.make(Adam, noise(4)), DEVICE.put(noise(4))
+    standin.capturing().value = 1
+    try:
+        with pytest.raises(RuntimeError, match="cannot be captured in a graph"):
+            opt.step(grad)
+    finally:
+        standin.capturing().value = 0
+    assert opt.steps == 0
+
+
+IN_A_NEW_PROCESS = """
+        import standin
+        from backends import Backend
+        standin.connect()
+        gpu = Backend(standin.target(), on_device=True)
+        def step():
+            opt = gpu.make(Adam, np.zeros(2), lr=1.0)
+            opt.step(gpu.put(np.ones(2)))
+            print(np.asarray(opt.params).round()[0])
+            return opt
+"""
+
+
+def test_a_forked_child_is_refused():
+    source = """
+        opt, grad = step(), gpu.put(np.ones(2))
+        if not os.fork():
+            for action in (lambda: opt.step(grad), opt.state_dict, lambda: Adam(grad)):
+                try:
+                    action()
+                except TargetUnavailableError as error:
+                    print("spawn" in str(error), flush=True)
+            os._exit(0)
+        os.wait()
+    """
+    assert python(IN_A_NEW_PROCESS + source).stdout.split().count("True") == 3
+
+
+def test_code_objects_are_cached_and_checked(tmp_path):
+    source = """
+        from numba_optim._targets.gpu import kernels
+        made, update = [], kernels.update_source
+        def update_source(*settings):
+            made.append(settings)
+            return update(*settings)
+        kernels.update_source = update_source
+        step()
+        print(len(made))
+    """
+
+    def outcome():
+        return python(IN_A_NEW_PROCESS + source, NUMBA_CACHE_DIR=str(tmp_path)).stdout.split()
+
+    assert [outcome(), outcome()] == [["-1.0", "1"], ["-1.0", "0"]]
+    for file in tmp_path.rglob(f"{DEVICE.target}_*.code"):
+        content = file.read_bytes()
+        file.write_bytes(content[:900] + bytes([content[900] ^ 1]) + content[901:])
+    assert outcome() == ["-1.0", "1"]
+
+
+@pytest.mark.amdgpu
+def test_two_architectures_and_two_runtimes(tmp_path):
+    shutil.copy(
+        Path(os.environ["ROCM_PATH"], "lib", "libamdhip64.so"), tmp_path / "libamdhip64.so.6"
+    )
+    source = """
+        import ctypes, types
+        step()
+        with gpu.api.gpus[1]:
+            step()
+        ctypes.CDLL(sys.argv[1])
+        host = np.zeros(1)
+        Adam(types.SimpleNamespace(__cuda_array_interface__=host.__array_interface__))
+    """
+    done = python(
+        IN_A_NEW_PROCESS + source,
+        tmp_path / "libamdhip64.so.6",
+        check=False,
+        STANDIN_ARCH_1="gfx1100",
+    )
+    assert done.stdout.split() == ["-1.0", "-1.0"]
+    assert "2 HIP runtimes are loaded" in done.stderr

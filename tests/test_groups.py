@@ -107,7 +107,8 @@ def test_lr_follows_and_replaces_a_schedule():
     assert opt.lr == 1 / 3
     with pytest.raises(ValueError, match="lr is -1"):
         opt.lr = -1
-    opt.lr = 2
+    with pytest.warns(UserWarning, match="scale_lr"):
+        opt.lr = 2
     opt.step([np.ones(1)] * 2)
     assert_close(np.concatenate(opt.params), [-3.5, -1.75], 1e-7)
 

@@ -94,6 +94,31 @@ def test_ambiguous_and_misshapen_bounds():
     assert solve(scipy.optimize.Bounds([0, 1], [2, 3])).tolist() == [2, 3]
 
 
+def test_two_arrays_as_bounds_warn():
+    with pytest.warns(UserWarning, match="list of two arrays") as caught:
+        result = minimize(
+            loss,
+            [0, 0],
+            (np.full(2, 9),),
+            jac=gradient,
+            lr=9,
+            maxiter=1,
+            bounds=[np.arange(2), np.arange(2, 4)],
+        )
+    assert (result.x.tolist(), caught[0].filename) == ([1, 3], __file__)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_run_that_ends_worse_is_no_success(sign):
+    def both(x):
+        return sign * 1e18 * (x - 5e-7) ** 2, sign * 2e18 * (x - 5e-7)
+
+    result = minimize(both, 4e-7, jac=True, maxiter=20, maximize=sign < 0)
+    assert not result.success
+    assert "lower lr" in result.message
+    assert minimize(both, 4e-7, jac=True, maxiter=20, maximize=sign < 0, lr=1e-9).success
+
+
 def test_maximize_projects_the_other_way():
     result = minimize(loss, [0, 0, 0], jac=gradient, bounds=(-1, 1), maximize=True, lr=0.3, gtol=0)
     assert (result.success, result.x.tolist()) == (True, [-1, 1, -1])
@@ -158,6 +183,7 @@ def test_as_a_scipy_method(together):
         ({"jac": None}, TypeError, "jac is None"),
         ({"jac": True}, TypeError, "must return a pair"),
         ({"jac": lambda x: x[:2]}, ValueError, "has shape"),
+        ({"jac": lambda x: None, "gtol": 1e-6}, ValueError, "None for every parameter"),
         ({"maxiter": -1}, ValueError, "maxiter"),
         ({"gtol": np.nan}, ValueError, "gtol"),
         ({"optimizer": "adam"}, TypeError, "must be a class"),

@@ -167,11 +167,9 @@ def test_jax_arrays_torch_tensors_and_an_optax_schedule(optax, torch):
     import jax.numpy as jnp
 
     opt = Adam({"w": np.zeros(2)}, lr=optax.linear_schedule(1.0, 0.0, 4))
-    for grad in (jnp.ones(2), jnp.ones(2, jnp.bfloat16), torch.ones(2)):
+    for grad in (jnp.ones(2), jnp.ones(2, jnp.bfloat16), torch.ones(2, requires_grad=True)):
         opt.step({"w": grad})
     assert_close(opt.params["w"], [-2.25] * 2, 1e-6)
-    with pytest.raises(TypeError, match=r"'w', a Tensor, cannot be read.*detach"):
-        opt.step({"w": torch.ones(2, requires_grad=True)})
 
 
 def test_schedules(optax):

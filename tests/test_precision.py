@@ -11,6 +11,7 @@ from helpers import (
     bfloat16,
     bits,
     noise,
+    python,
     snapshot,
     wide,
 )
@@ -130,3 +131,64 @@ def test_stochastic_rounding_depends_on_the_seed_and_not_on_the_target(backend):
 
     assert result(backend.target, 5, "ab") == result("cpu", 5, "ba")
     assert result(backend.target, 2**100, "ab") != result("cpu", 5, "ab")
+
+
+def test_a_float16_first_moment_does_not_run_away():
+    opt, exact = (AdamW(np.ones(1, "f2"), state_dtype=(m, "f4")) for m in ("f2", "f4"))
+    for each in (opt, exact):
+        for step in range(20_001):
+            each.step(np.float16([1e-3 * (step == 0)]))
+    assert_close(exact.params, [0.81], 1e-2)
+    assert_close(opt.params, exact.params, 1e-3)
+    assert opt.state["param"]["exp_avg"] == 0
+
+
+HISTORIES = {
+    "one, then zeros": lambda step, size: size * (step == 20),
+    "steady": lambda step, size: size,
+    "rare": lambda step, size: size * (step % 150 == 20),
+    "vanishing": lambda step, size: size * 0.99**step,
+}
+
+
+@pytest.mark.parametrize("history", HISTORIES)
+@pytest.mark.parametrize("betas", [(0.9, 0.999), (0.999, 0.9999)])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"state_dtype": (np.float16, None)},
+        {"state_dtype": (np.float16, None), "stochastic_rounding": True},
+        {"state_dtype": (bfloat16, None)},
+        {"state_dtype": bfloat16, "stochastic_rounding": True},
+        {"state_dtype": bfloat16, "stochastic_rounding": True, "amsgrad": True},
+    ],
+    ids=["float16", "float16 stochastic", "bfloat16", "bfloat16 stochastic", "amsgrad"],
+)
+def test_16_bit_moments_move_as_far_as_float32_moments(options, betas, history):
+    sizes = np.float32([1e-10, 1e-8, 1e-7, 1e-6, 1e-5, 1e-3, 1, 1e6])[:, None].repeat(256, 1)
+    shared = {"betas": betas, "eps": 1e-12, "amsgrad": options.get("amsgrad", False)}
+    coarse, exact = (Adam(np.zeros_like(sizes), **{**shared, **each}) for each in (options, {}))
+    if history in ("one, then zeros", "vanishing"):  # past the bias correction: see the formulas
+        coarse.state["param"]["step"] = exact.state["param"]["step"] = 10**5
+    for step in range(5000):
+        grad = HISTORIES[history](step, sizes)
+        coarse.step(grad)
+        exact.step(grad)
+    limits = np.full(len(sizes), 0.1)
+    if history == "vanishing" and options["state_dtype"] == (np.float16, None):
+        # What float16 cannot hold is spent at once, while v is still growing.
+        limits[sizes[:, 0] <= 1e-5] = 0.15 if betas[0] == 0.9 else 0.45
+    assert (np.abs(coarse.params.mean(axis=1) / exact.params.mean(axis=1) - 1) < limits).all()
+
+
+def test_a_bfloat16_second_moment_warns_after_an_edit_and_in_a_function():
+    opt = Adam(np.zeros(1), state_dtype=bfloat16, stochastic_rounding=True)
+    opt.param_groups[0]["stochastic_rounding"] = False
+    with pytest.warns(UserWarning, match="stops decaying"):
+        opt.step([1.0])
+    source = """
+        from helpers import bfloat16
+        for step in range(1, 4):
+            functional.adam_step(np.zeros(1), np.ones(1), np.zeros(1), np.zeros(1, bfloat16), step)
+    """
+    assert python(source, PYTHONWARNINGS="always").stderr.count("stops decaying") == 1

@@ -53,7 +53,7 @@ EDITS = {
     "weight_decay": [0.0, 0.3],
     "lr_scale": [1.0, 0.5],
     "maximize": [False, True],
-    "bounds": [None, (-0.5, None), (np.full(1, -1.0), 1.0)],
+    "bounds": [None, (-0.5, None), (-1.0, 1.0)],
     "max_grad_value": [None, 0.5],
     "max_group_norm": [None, None, 2.0],
 }

@@ -160,3 +160,72 @@ def test_loss_scaler_stays_finite_and_refuses_nonsense():
         with pytest.raises(CheckpointError):
             scaler.load_state_dict(damaged)
     assert scaler.state_dict() == saved
+
+
+def test_one_scaler_for_two_optimizers(backend):
+    a, b = (backend.make(Adam, np.zeros(1, "f4"), betas=(0, 0.5)) for _ in range(2))
+    scaler = LossScaler(16.0, growth_interval=2)
+    for overflows, after in [("a", 8), ("ab", 4), ("", 4), ("", 8), ("b", 4)]:
+        scale = scaler.scale
+        for name, opt in (("a", a), ("b", b)):
+            result = scaler.step(opt, np.float32([np.inf if name in overflows else scale]))
+            assert result.skipped == (name in overflows)
+            assert result.skipped or np.asarray(opt.state["param"]["exp_avg"]) == 1
+            assert repr(scaler)  # none of these ends the round
+            pickle.dumps((scaler, scaler.state_dict()))
+        assert pickle.loads(pickle.dumps(scaler)).scale == scaler.scale == after
+
+
+def test_a_round_ends_when_an_optimizer_steps_again():
+    a, b, scaler = Adam(np.zeros(1)), Adam(np.zeros(1), betas=(0, 0.5)), LossScaler(8.0)
+    for opt, grad in ((a, np.inf), (b, np.inf), (a, np.inf), (b, 4.0)):
+        scaler.step(opt, [grad])
+    assert (b.state["param"]["exp_avg"], scaler.scale) == (1, 2)
+
+
+@pytest.mark.peers
+def test_two_optimizers_follow_torchs_scaler():
+    import torch
+
+    random, tensors = np.random.default_rng(0), [torch.zeros(3) for _ in range(2)]
+    ours, theirs = (
+        LossScaler(64.0, growth_interval=3, min_scale=1e-9),
+        torch.amp.GradScaler("cpu", 64.0, growth_interval=3),
+    )
+    pairs = [(Adam(np.zeros(3, "f4"), 0.1), torch.optim.Adam([t], 0.1)) for t in tensors]
+    theirs.scale(torch.ones(()))
+    for step in range(60):
+        scale = ours.scale
+        assert scale == theirs.get_scale()
+        for tensor, (opt, peer) in zip(tensors, pairs, strict=True):
+            grad = noise(3, seed=step) * np.float32(np.inf if random.random() < 0.15 else scale)
+            tensor.grad = torch.tensor(grad)
+            ours.step(opt, grad)
+            theirs.step(peer)
+            assert_close(opt.params, tensor.numpy(), 1e-5)
+        theirs.update()
+
+
+def test_a_long_run_of_skips_warns_once():
+    opt, scaler = Adam(np.zeros(1)), LossScaler(4.0)
+    with pytest.warns(RuntimeWarning, match="skipped at min_scale") as caught:
+        assert all(scaler.step(opt, [np.nan]).skipped for _ in range(100))
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+@pytest.mark.parametrize(
+    ("grad", "flags", "options", "expected"),
+    [
+        (np.array([1e39]), {"grad_scale": 1e30}, {}, 1e9),
+        (np.array([1e39]), {"grad_scale": 1e30}, {"skip_nonfinite": True}, 1e9),
+        (np.array([1e60]), {}, {"max_grad_norm": 2.0}, 2),
+        (np.array([1e60]), {}, {"max_grad_value": 2.0}, 2),
+        (np.array([1e-60]), {"grad_scale": 1e-60}, {}, 1),
+        (np.float32([1e-37]), {"grad_scale": 1e-45}, {}, 1e8),
+        (np.float32([1e38]), {"grad_scale": 1e48}, {}, 1e-10),
+    ],
+)
+def test_a_gradient_that_fits_only_once_it_is_scaled(backend, grad, flags, options, expected):
+    opt = backend.make(Adam, np.zeros(1, "f4"), betas=(0, 0.5), **options)
+    assert not backend.step(opt, grad, **flags).skipped
+    assert_close(opt.state["param"]["exp_avg"], [expected], 1e-6)

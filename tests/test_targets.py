@@ -6,7 +6,7 @@ import types
 import numpy as np
 import pytest
 from backends import Foreign
-from helpers import assert_close, bits, noise, snapshot
+from helpers import assert_close, bits, noise, python, snapshot
 
 from numba_optim import Adam, TargetUnavailableError, available_targets
 
@@ -105,17 +105,119 @@ def test_many_arrays_and_many_chunks(gpu):
     assert_close(np.concatenate(opt.params), np.concatenate(twin.params), 1e-6)
 
 
-def test_a_torch_tensor_is_on_torchs_current_stream(gpu, monkeypatch):
-    class Tensor(Foreign):
-        device = 0
+class Tensor(Foreign):
+    """As much of a torch tensor on a GPU as the package asks for."""
 
+    device, is_cuda, conjugated = 0, True, False
+
+    def data_ptr(self):
+        return self.__cuda_array_interface__["data"][0]
+
+    def stride(self):
+        return self.strides
+
+    def is_neg(self):
+        return False
+
+    def is_conj(self):
+        return self.conjugated
+
+    def detach(self):
+        return self
+
+    resolve_neg = detach
+
+    def resolve_conj(self):
+        return Tensor(self._api, np.asarray(self).conj()) if self.conjugated else self
+
+
+@pytest.fixture
+def torchs_stream(gpu, monkeypatch):
     stream = gpu.api.stream()
     handle = gpu.api.device_array(1, stream=stream).__cuda_array_interface__["stream"]
     cuda = types.SimpleNamespace(
         current_stream=lambda device: types.SimpleNamespace(cuda_stream=handle)
     )
     monkeypatch.setitem(sys.modules, "torch", types.SimpleNamespace(Tensor=Tensor, cuda=cuda))
+    yield handle
+    del stream
+
+
+def test_a_torch_tensor_is_on_torchs_current_stream(gpu, torchs_stream):
     opt = Adam(Tensor(gpu.api, np.zeros(2)), lr=1.0, eps=0.0)
     opt.step(np.ones(2))
-    assert opt.state["param"]["exp_avg"].__cuda_array_interface__["stream"] == handle
+    assert opt.state["param"]["exp_avg"].__cuda_array_interface__["stream"] == torchs_stream
     assert bits(np.round(opt.params)) == bits(np.full(2, -1.0))
+
+
+@pytest.mark.usefixtures("torchs_stream")
+def test_a_lazily_conjugated_tensor_counts_by_its_value(gpu):
+    opt, grad = (
+        Adam(Tensor(gpu.api, np.zeros(1, "c8")), betas=(0, 0)),
+        Tensor(gpu.api, np.complex64([3 - 4j])),
+    )
+    for grad.conjugated in (False, True, True, False):
+        opt.step(grad)
+        assert np.asarray(opt.state["param"]["exp_avg"]) == (3 + 4j if grad.conjugated else 3 - 4j)
+    opt.params.conjugated = True
+    for action in (lambda: opt.step(grad), lambda: Adam(opt.params)):
+        with pytest.raises(TypeError, match="lazily conjugated"):
+            action()
+
+
+def test_a_gradient_whose_memory_is_swapped(gpu):
+    opt, (grad, other) = (
+        gpu.make(Adam, np.zeros(2), betas=(0, 0)),
+        (gpu.api.to_device(np.full(2, x)) for x in (1.0, 2.0)),
+    )
+    foreign = gpu.put(np.ones(2))
+    for given in (grad, foreign):
+        opt.step(given)
+        grad.gpu_data = other.gpu_data
+        foreign.__cuda_array_interface__["data"] = (
+            other.__cuda_array_interface__["data"]
+            if given is foreign
+            else foreign.__cuda_array_interface__["data"]
+        )
+        opt.step(given)
+        assert np.asarray(opt.state["param"]["exp_avg"]).tolist() == [2, 2]
+    foreign.__cuda_array_interface__["data"] = (0, False)  # as torch's storage.resize_(0) leaves it
+    with pytest.raises(ValueError, match="is freed"):
+        opt.step(foreign)
+
+
+def test_arrays_without_a_usable_interface():
+    class Float8:
+        @property
+        def __cuda_array_interface__(self):
+            raise KeyError("torch.float8_e4m3fn")
+
+    with pytest.raises(TypeError, match=r"'param'.*dtype.*float8"):
+        Adam(Float8())
+    with pytest.raises(TypeError, match="upgrade CuPy"):
+        Adam(type("ndarray", (), {"__module__": "cupy"})())
+
+
+def test_bindings_for_another_rocm_and_rival_packages(tmp_path):
+    for name, version in [
+        ("rocm_bindings_hip", "10.0.0.1"),
+        ("hip_python_interop", "1"),
+        ("cuda_bindings", "1"),
+    ]:
+        (tmp_path / f"{name}-{version}.dist-info").mkdir()
+        (tmp_path / f"{name}-{version}.dist-info" / "METADATA").write_text(
+            f"Name: {name}\nVersion: {version}\n"
+        )
+    source = """
+        class Broken:
+            def find_spec(self, name, *_):
+                if name == "numba.hip":
+                    raise ImportError(sys.argv[1])
+        sys.meta_path.insert(0, Broken())
+        Adam(np.zeros(1), target="hip")
+    """
+    for cause, advice in [
+        ("librocm_sysdeps_z.so.1: cannot open shared object file", "install ROCm 10.0"),
+        ("cannot import name 'driver'", "overwrite each other's files"),
+    ]:
+        assert advice in python(source, cause, cwd=tmp_path, check=False).stderr

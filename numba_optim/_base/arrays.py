@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from .._guards import let_through
 from .._kernels.formats import COMPLEX_PARTS, FLOATS, DType, dtype_named, is_floating
 from .._native.objects import data_address
 from . import tensors
@@ -85,8 +86,16 @@ def view_of(array: object, what: str) -> View | None:
         return host_view(array)
     try:
         interface = getattr(array, "__cuda_array_interface__", None)
-    except (RuntimeError, TypeError) as error:
-        raise TypeError(f"{what} does not expose its device memory: {error}") from error
+    except (RuntimeError, TypeError, KeyError) as error:  # torch has no name for float8
+        let_through(error)
+        raise TypeError(
+            f"{what} does not expose its device memory, or its dtype: {error}"
+        ) from error
+    if interface is None and type(array).__module__.partition(".")[0] == "cupy":
+        raise TypeError(
+            f"{what} is a CuPy array with no __cuda_array_interface__, as on ROCm before CuPy 14; "
+            "upgrade CuPy"
+        )
     if interface is None:
         return None
     if interface.get("mask") is not None:
@@ -110,8 +119,21 @@ def has_mask(array: object) -> bool:
     return isinstance(array, np.ndarray) and hasattr(array, "mask")
 
 
+def hides_elements(given: object, depth: int = 0) -> bool:
+    """Whether `np.asarray` would drop a mask, be it from inside a list."""
+    if isinstance(given, list | tuple):
+        plain = depth > 64 or set(map(type, given)) <= {float, int}
+        return not plain and any(hides_elements(item, depth + 1) for item in given)
+    return has_mask(given) and bool(np.any(given.mask))  # type: ignore[attr-defined]
+
+
 def writable_view(array: object, what: str, written: bool = True) -> View:
     """Describe an array that is to be updated in place, or say why it cannot be."""
+    if tensors.is_lazy(array):
+        raise TypeError(
+            f"{what} is a lazily conjugated or negated tensor, whose memory holds other values; "
+            "make it with .resolve_conj().resolve_neg()"
+        )
     view = view_of(array, what)
     if view is None:
         raise TypeError(

@@ -24,6 +24,10 @@ def current_stream(array: Any) -> int:
     return int(sys.modules["torch"].cuda.current_stream(array.device).cuda_stream)
 
 
+def is_lazy(value: Any) -> bool:
+    return is_tensor(value) and bool(value.is_conj() or value.is_neg())
+
+
 def by_value(tensor: Any) -> Any:
     """A NumPy array, or a tensor on a GPU, whose memory holds the values that the tensor shows."""
     tensor = tensor.detach().resolve_conj().resolve_neg()

@@ -6,15 +6,19 @@ from typing import Any
 
 import numpy as np
 
+from .._guards import let_through
+from .arrays import hides_elements
+
 
 def number(value: Any, name: str) -> float:
     if type(value) is float:
         return value
-    if not isinstance(value, bool | np.bool_ | str | bytes | complex | np.complexfloating):
+    refused = bool | np.bool_ | str | bytes | complex | np.complexfloating
+    if not (isinstance(value, refused) or hides_elements(value)):
         try:
             return float(value)
-        except (TypeError, ValueError):
-            pass
+        except (TypeError, ValueError) as error:
+            let_through(error)
         except OverflowError:
             return math.inf if value > 0 else -math.inf
     raise TypeError(f"{name} is {value!r}; it must be a real number")
@@ -28,7 +32,10 @@ def non_negative(value: Any, name: str) -> float:
 
 
 def whole_number(value: Any, name: str, least: int = 0) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+    if hasattr(value, "__array__") and np.ndim(value) == 0:  # as torch and JAX keep their counts
+        value = np.asarray(value).item()
+    whole = isinstance(value, numbers.Integral) or (isinstance(value, float) and value.is_integer())
+    if isinstance(value, bool) or not whole:
         raise TypeError(f"{name} is {value!r}; it must be an integer")
     if not least <= int(value) < 2**62:
         raise ValueError(f"{name} is {value!r}; it must be at least {least}, and below 2**62")

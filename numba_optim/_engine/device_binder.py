@@ -10,6 +10,7 @@ import numpy as np
 from .._base import tensors
 from .._base.arrays import View
 from .._base.trees import match
+from .._guards import let_through
 from .._kernels.formats import is_floating
 from .._model.gradients import as_view
 from .._model.parameters import CHANGED, Parameters
@@ -70,6 +71,7 @@ class DeviceBinder(TreeBinder):
         mode: int = 0,
         request: Request = PLAIN,
     ) -> StepResult:
+        self.target.refuse_strangers({})  # and a forked child, before any call to the runtime
         arrays = match(self.parameters.root, given, MISMATCH)
         if self._on_device:
             request, mode = self._check_params(), mode | PARAMS_CHECKED
@@ -79,7 +81,9 @@ class DeviceBinder(TreeBinder):
                 continue
             try:
                 facts = read(array)
-            except (AttributeError, RuntimeError, TypeError):  # `checked` will explain, if need be
+            except (AttributeError, RuntimeError, TypeError) as error:
+                if not isinstance(error, AttributeError):  # `checked` will explain, if need be
+                    let_through(error)
                 others.append(slot)
                 continue
             known = self._known[slot]
@@ -122,7 +126,8 @@ def _describe(
         return facts, last[1].moved_to(facts[0])
     try:
         view = as_view(array, "a gradient", download=lambda view: view.owner)
-    except (TypeError, ValueError):  # `checked` will say it again, with the parameter's name
+    except (TypeError, ValueError) as error:
+        let_through(error)  # `checked` will say it again, with the parameter's name
         return None
     # A tensor that is negated or conjugated lazily has been copied.
     if (

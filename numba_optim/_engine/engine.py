@@ -1,13 +1,14 @@
 """An optimizer's parts, and keeping its plan in line with its options."""
 
+import contextlib
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from .._guards import fork_safe_lock, uninterrupted
 from .._kernels.scalars import Group, Rule
 from .._model.groups import GroupOptions, Groups
-from .._model.options import OPTIONS, LearningRate, as_record, defaults_of, encode, parse
+from .._model.options import OPTIONS, LearningRate, as_record, encode
 from .._model.parameters import Parameters
 from .._model.schedule import Programmable, rate
 from .._plan.plan import Plan
@@ -41,10 +42,8 @@ class Engine:
         self, algorithm: Algorithm, parameters: Parameters, options: dict[str, Any], target: Target
     ) -> None:
         self.algorithm, self.parameters, self.target = algorithm, parameters, target
-        self.lock, defaults = fork_safe_lock(), defaults_of(algorithm.name)
-        given = {name: value for name, value in options.items() if name != "groups"}
-        checked = {**defaults, **parse(given, defaults, algorithm.name)}
-        self.groups = groups = Groups(checked, options.get("groups"), parameters)
+        self.lock = fork_safe_lock()
+        self.groups = groups = Groups(algorithm.name, options, parameters)
         self.state = State(parameters, groups, target)
         self.plan = Plan(
             algorithm.rule, [view.shape for view in parameters.views], len(groups.options)
@@ -60,6 +59,12 @@ class Engine:
     @property
     def steps(self) -> int:
         return self.target.steps_completed(self.state.counts)
+
+    @contextlib.contextmanager
+    def exclusive(self) -> Iterator[None]:
+        """Keep other threads and signal handlers away, while the state is read or written whole."""
+        with self.lock, uninterrupted():
+            yield
 
     def step(self, grads: object, grad_scale: object, found_inf: object) -> StepResult:
         with self.lock:

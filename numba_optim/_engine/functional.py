@@ -12,6 +12,7 @@ from .._base.overlap import Territory
 from .._base.values import beta, non_negative, whole_number
 from .._errors import warn
 from .._gradients import SparseRows
+from .._guards import let_through
 from .._kernels.operands import OPERANDS
 from .._kernels.scalars import Rule
 from .._model.gradients import as_gradient
@@ -82,7 +83,8 @@ class Function:
             buffers += (*(out or (None,) * 3), half_out)
         try:
             packed = self._remembered(*options)
-        except TypeError:  # a value that cannot be hashed, or a bad one
+        except TypeError as error:  # a value that cannot be hashed, or a bad one
+            let_through(error)
             packed = None
         binder = self._binders.on_cpu
         if binder and isinstance(grad_scale, ON_HOST) and isinstance(found_inf, ON_HOST):

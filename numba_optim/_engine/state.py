@@ -1,14 +1,11 @@
 """The moments, master copies and step counts, in a target's memory."""
 
-import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from .._base.arrays import View, dense_strides
-from .._base.values import whole_number
-from .._guards import uninterrupted
 from .._kernels.formats import DType
 from .._kernels.operands import OPERANDS
 from .._model.groups import Groups
@@ -53,7 +50,6 @@ class State:
         """Where a parameter has its step count. Slot -1 is the optimizer's own."""
         return self.counts.part(8 + 8 * slot, (), (), self.counts.dtype)
 
-    @uninterrupted()
     def reset(self) -> None:
         for views in self.views:
             for entry, view in views.items():
@@ -70,37 +66,3 @@ def _entry_dtypes(param: DType, options: Mapping[str, Any], label: str) -> dict[
     except ValueError as error:
         raise ValueError(f"{label} {error}") from None
     return {entry: dtype for entry, dtype in dtypes.items() if dtype is not None}
-
-
-class ParameterState(Mapping[str, Any]):
-    """One parameter's live state. Assigning to an entry copies into it."""
-
-    def __init__(self, state: State, slot: int, target: Target, lock: "threading.RLock") -> None:
-        self._state, self._slot, self._target, self._lock = state, slot, target, lock
-
-    def __getitem__(self, entry: str) -> Any:
-        if entry == "step":
-            with self._lock:
-                return int(self._target.read(self._state.count(self._slot)))
-        return self._target.expose(self._state.views[self._slot][entry])
-
-    def __setitem__(self, entry: str, value: Any) -> None:
-        if entry == "step":
-            view, value = self._state.count(self._slot), whole_number(value, "step")
-        else:
-            view = self._state.views[self._slot][entry]
-        with self._lock:
-            self._target.write(view, np.broadcast_to(np.asarray(value, view.dtype), view.shape))
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(("step", *self._state.views[self._slot]))
-
-    def __len__(self) -> int:
-        return 1 + len(self._state.views[self._slot])
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        copies = {entry: np.array(value) for entry, value in self.items()}
-        return dict, ({**copies, "step": self["step"]},)
-
-    def __repr__(self) -> str:
-        return repr(dict(self))

@@ -1,10 +1,13 @@
 """`.npz` files that are written whole or not at all, and checked before they are believed."""
 
 import contextlib
+import errno
 import math
 import os
 import secrets
 import shutil
+import struct
+import tokenize
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
@@ -22,6 +25,11 @@ Path = str | bytes | os.PathLike[Any]
 SEAL = b"numba_optim crc32 "
 DIGITS = 8
 PIECE = 2**20
+# What zipfile, its codecs, json and NumPy raise for bytes that make no sense.
+SIGNS_OF_DAMAGE = (
+    ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError, EOFError,
+    OSError, SyntaxError, zipfile.BadZipFile, zlib.error, struct.error, tokenize.TokenError,
+)  # fmt: skip
 
 
 def _checksum(file: IO[bytes], length: int) -> bytes:
@@ -41,6 +49,9 @@ def write_archive(path: Path, members: Iterable[tuple[str, Array]]) -> None:
     if os.path.exists(final) and not os.path.isfile(final):
         kind = IsADirectoryError if os.path.isdir(final) else OSError
         raise kind(f"cannot save {final!r}: it exists and is not a regular file")
+    # Renaming asks only for the folder's permission. The mode is looked at too, for root's sake.
+    if os.path.exists(final) and not (os.access(final, os.W_OK) and os.stat(final).st_mode & 0o222):
+        raise PermissionError(f"cannot save {final!r}: it is write-protected")
     draft = os.path.join(folder, f".{name[:40]}.{secrets.token_hex(6)}.tmp")
     try:
         with open(draft, "x+b") as file:
@@ -107,13 +118,18 @@ class Archive:
 
 @contextlib.contextmanager
 def open_archive(path: Path) -> Iterator[Archive]:
-    """Whatever goes wrong in making sense of the file becomes a `CheckpointError`."""
+    """Whatever goes wrong in making sense of the file becomes a `CheckpointError`.
+
+    The caller holds signal handlers back, so that their exceptions are not taken for damage.
+    """
     with open(os.fsdecode(path), "rb") as file:
         try:
             yield Archive(file)
-        except (CheckpointError, MemoryError):
+        except CheckpointError:
             raise
-        except Exception as error:  # zipfile, zlib, json and NumPy raise a dozen kinds
+        except SIGNS_OF_DAMAGE as error:
+            if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+                raise  # the disk has failed, and the file may be sound
             raise CheckpointError(
                 f"{os.fsdecode(path)!r} is damaged, or is not a checkpoint ({error}); "
                 "use another copy"

@@ -9,8 +9,8 @@ from .._base.arrays import Array, Shape, View
 from .._base.values import whole_number
 from .._engine.engine import Engine
 from .._errors import CheckpointError, warn
-from .._guards import uninterrupted
 from .._kernels.formats import DType, native
+from .._model.gradients import values_of
 from .._model.options import OPTIONS, SETTINGS, STRUCTURAL, parse
 from .._targets.protocol import Target
 
@@ -139,10 +139,32 @@ def check_array(shape: Shape, dtype_name: str, wanted: Stored, what: str) -> Non
         )
 
 
+def _saved_array(given: object, place: Stored, what: str) -> Array:
+    try:
+        values = values_of(given, what)
+    except (TypeError, ValueError) as error:
+        raise CheckpointError(str(error)) from error
+    # Lists and numbers, as from JSON, have lost their dtype, and an empty list its shape too.
+    if isinstance(given, list | tuple | int | float | complex) and not isinstance(
+        given, np.generic
+    ):
+        values = values.reshape(place.shape) if values.size == 0 and 0 in place.shape else values
+        values = (
+            values.astype(place.dtype)
+            if values.dtype.kind != "c" or place.dtype.kind == "c"
+            else values
+        )
+    check_array(values.shape, values.dtype.name, place, what)
+    return values
+
+
 def prepare_load(
     contents: Contents, saved: Any, options: bool, params: Mapping[str, Array] | None = None
 ) -> Callable[[], None]:
-    """Check a state dict, and return the function that loads it and any checked `params`."""
+    """Check a state dict, and return the function that loads it and any checked `params`.
+
+    Call both under `Engine.exclusive`.
+    """
     check_origin(saved, contents)
     engine = contents.engine
     writes = [(contents.params[name], values) for name, values in (params or {}).items()]
@@ -152,13 +174,7 @@ def prepare_load(
         same_keys(entries, ("step", *wanted), f"the saved state of {name!r}")
         counts.append(entries["step"])
         for entry, place in wanted.items():
-            values, what = entries[entry], f"{entry} of {name!r}"
-            if not isinstance(values, np.ndarray | np.generic):
-                raise CheckpointError(
-                    f"{what} is a {type(values).__name__}; it must be a NumPy array"
-                )
-            check_array(values.shape, values.dtype.name, place, what)
-            writes.append((place, np.asarray(values)))
+            writes.append((place, _saved_array(entries[entry], place, f"{entry} of {name!r}")))
     try:
         cells = np.array([whole_number(count, "a step count") for count in counts], np.int64)
         adopt = _prepare_groups(engine, saved["param_groups"], options)
@@ -168,11 +184,10 @@ def prepare_load(
         raise CheckpointError(f"the saved state cannot be used: {error}") from error
 
     def load() -> None:
-        with uninterrupted():
-            for place, values in writes:
-                place.write(values)
-            engine.target.write(engine.state.counts, cells)
-            adopt()
+        for place, values in writes:
+            place.write(values)
+        engine.target.write(engine.state.counts, cells)
+        adopt()
 
     return load
 

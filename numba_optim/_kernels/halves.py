@@ -110,7 +110,7 @@ def step_key(parameter_key: int, t: int) -> int:
 @jitable
 def random_bits(element: Lanes, key: int) -> tuple[Lanes, Lanes, Lanes]:
     """Noise for p, m and v: a hash of the element's number, so no order of work can change it."""
-    x: Lanes = (element + key) * 0x9E37_79B1
+    x = (element + key) * 0x9E37_79B1
     x = (x ^ (x >> 16) ^ (key >> 32)) * 0x85EB_CA6B
     x = (x ^ (x >> 13)) * 0xC2B2_AE35
     x = x ^ (x >> 16)

@@ -6,7 +6,7 @@ type, so a Python literal never turns float32 arithmetic into float64.
 """
 
 import operator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from llvmlite import ir
 from numba import extending, types
@@ -22,6 +22,12 @@ class Lanes(types.Type):
         self.dtype = dtype
         self.width = width
         super().__init__(f"Lanes_{dtype}_{width}")
+
+    if TYPE_CHECKING:  # `_define` gives these to compiled code
+
+        def __add__(self, other: "Lanes | float") -> "Lanes": ...
+
+        __radd__ = __sub__ = __mul__ = __rmul__ = __xor__ = __rshift__ = __add__
 
     @property
     def llvm(self) -> Any:

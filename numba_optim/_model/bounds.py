@@ -4,15 +4,58 @@ from typing import Any
 
 import numpy as np
 
-from .._base.arrays import Array
+from .._base.arrays import Array, hides_elements
 from .._base.values import pair
+from .._errors import warn
 from .._kernels.formats import DType, compute_dtype, native
 from .._kernels.operands import HIGH, LOW
+
+
+def unit_of(value: object) -> object:
+    """As astropy, pint and unyt give it. None for plain numbers."""
+    return getattr(value, "unit", getattr(value, "units", None)) if hasattr(value, "to") else None
+
+
+def _magnitude(side: Any, unit: object, name: str) -> object:
+    if unit_of(side) is None:
+        return side
+    try:
+        converted = side.to(unit)
+    except (ValueError, TypeError) as error:
+        raise ValueError(
+            f"{name} is in {unit_of(side)}, which cannot be converted to {unit}"
+        ) from error
+    return getattr(converted, "magnitude", converted)
+
+
+def adapt_bounds(value: Any, members: list[Any], name: str) -> object:
+    """Bring bounds into their parameters' unit, and warn if they can be read in two ways."""
+    if value is None or not members:
+        return value
+    sides = pair(value, name, "(low, high)")
+    per_element = isinstance(value, list) and all(isinstance(side, tuple) for side in sides)
+    if per_element and any(tuple(member.shape) == (2,) for member in members):
+        warn(
+            f"{name} is a list of two tuples, which is read as (low, high) and not as a pair for "
+            "each element; to say which, pass the tuple (lows, highs)"
+        )
+    if all(unit_of(side) is None for side in sides):
+        return value
+    unit, *others = map(unit_of, members)
+    if any(other != unit for other in others):
+        raise ValueError(f"{name} has a unit, and its parameters' units differ; give each a group")
+    if unit is None:
+        warn(
+            f"{name} has a unit and its parameters have none, so it is ignored; pass plain numbers"
+        )
+    return tuple(_magnitude(side, unit_of(side) if unit is None else unit, name) for side in sides)
 
 
 def _bound(value: Any, name: str) -> float | Array | None:
     if value is None:
         return None
+    if hides_elements(value):
+        raise ValueError(f"{name} has masked elements; fill them, with inf or -inf for no bound")
     array = np.asarray(value)
     if not np.can_cast(array.dtype, np.float64, "same_kind"):
         raise TypeError(f"{name} holds {value!r}; each bound must be None, a number or an array")
@@ -26,7 +69,9 @@ def _bound(value: Any, name: str) -> float | Array | None:
 def parse_bounds(value: Any, name: str) -> tuple[Any, Any] | None:
     if value is None:
         return None
-    low, high = (_bound(bound, name) for bound in pair(value, name, "(low, high)"))
+    sides = pair(value, name, "(low, high)")
+    unit = next((unit for unit in map(unit_of, sides) if unit is not None), None)
+    low, high = (_bound(_magnitude(side, unit, name), name) for side in sides)
     if low is None or high is None:
         return None if low is high else (low, high)
     try:

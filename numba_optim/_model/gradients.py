@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._base import tensors
-from .._base.arrays import Array, View, has_mask, host_view, view_of
+from .._base.arrays import Array, View, hides_elements, host_view, view_of
 from .._gradients import SparseRows
+from .._guards import let_through
 from .._kernels.formats import compute_dtype, is_floating
 
 Download = Callable[[View], Array]
@@ -30,19 +31,11 @@ def as_gradient(given: object, param: View, label: str, download: Download | Non
     return Gradient(values)
 
 
-def _hides_elements(given: object, depth: int = 0) -> bool:
-    """Whether `np.asarray` would drop a mask, be it from inside a list."""
-    if isinstance(given, list | tuple):
-        plain = depth > 64 or set(map(type, given)) <= {float, int}
-        return not plain and any(_hides_elements(item, depth + 1) for item in given)
-    return has_mask(given) and bool(np.any(given.mask))  # type: ignore[attr-defined]
-
-
 def as_view(given: object, what: str, download: Download | None) -> View:
     """Describe an array that is only read."""
     if isinstance(given, View):
         return given
-    if _hides_elements(given):
+    if hides_elements(given):
         raise ValueError(
             f"{what} has masked elements, whose values would be used; pass its .filled(0)"
         )
@@ -51,11 +44,24 @@ def as_view(given: object, what: str, download: Download | None) -> View:
         view = view_of(value, what) if download else None
         return view if view is not None and view.on_device else host_view(np.asarray(value))
     except ValueError as error:
+        let_through(error)
         raise ValueError(f"{what} is not a rectangular array: {error}") from error
     except (TypeError, RuntimeError) as error:
+        let_through(error)
         raise TypeError(
             f"{what}, a {type(given).__name__}, cannot be read as an array: {error}"
         ) from error
+
+
+def values_of(given: object, what: str) -> Array:
+    """The numbers in anything that `np.asarray` takes, or in a tensor, on the host."""
+    tensor: Any = given
+    values: Array = as_view(tensor.cpu() if tensors.is_tensor(given) else given, what, None).owner
+    if not np.can_cast(values.dtype, np.clongdouble, "same_kind") and not is_floating(values.dtype):
+        raise TypeError(
+            f"{what} is a {type(given).__name__}; it must be a NumPy array, or like one"
+        )
+    return values
 
 
 def _on_host(view: View, download: Download | None) -> Array:

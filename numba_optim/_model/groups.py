@@ -8,7 +8,7 @@ from .._base.trees import outline
 from .._base.values import non_negative
 from .._errors import warn
 from .._kernels.operands import moment_names
-from .options import SETTINGS, STRUCTURAL, parse
+from .options import OPTIONS, SETTINGS, STRUCTURAL, defaults_of, parse
 from .parameters import Parameters
 
 GroupOptions = dict[str, Any]
@@ -59,22 +59,35 @@ def name_members(groups: Any, parameters: Parameters) -> list[dict[str, Any]]:
 class Groups:
     """`public` is the user's to edit. `options` is its last valid form, which steps use."""
 
-    def __init__(self, options: GroupOptions, groups: Any, parameters: Parameters) -> None:
-        self.settings = {name: options[name] for name in SETTINGS}
-        defaults = {name: value for name, value in options.items() if name not in SETTINGS}
-        self.known = tuple(defaults)
-        self.options: list[GroupOptions] = [{"params": [], **defaults}]
+    def __init__(self, owner: str, given: GroupOptions, parameters: Parameters) -> None:
+        self._parameters, defaults = parameters, defaults_of(owner)
+        common = {name: value for name, value in given.items() if name != "groups"}
+        checked = {**defaults, **parse(common, defaults, owner)}
+        self.settings = {name: checked.pop(name) for name in SETTINGS}
+        self.known = tuple(checked)
+        named = name_members([] if given.get("groups") is None else given["groups"], parameters)
         self.of_parameter = [0] * len(parameters.names)
-        for number, group in enumerate(name_members([] if groups is None else groups, parameters)):
-            names = group.pop("params")
-            own = parse(group, self.known, f"groups[{number}]")
-            self.options.append({"params": names, **defaults, **own})
-            for name in names:
-                self.of_parameter[parameters.index[name]] = number + 1
+        for number, group in enumerate(named, 1):
+            for name in group["params"]:
+                self.of_parameter[parameters.index[name]] = number
         numbers = zip(parameters.names, self.of_parameter, strict=True)
-        self.options[0]["params"] = [name for name, number in numbers if number == 0]
+        self.options: list[GroupOptions] = []
+        for number, own in enumerate([{"params": [n for n, k in numbers if k == 0]}, *named]):
+            names, label = own.pop("params"), f"groups[{number - 1}]" if number else owner
+            group = {"params": names, **checked, **parse(own, self.known, label)}
+            self.options.append({**group, **self._adapted({**common, **own}, names, label)})
         self.public: list[GroupOptions] = []
         self._warned = False
+
+    def _adapted(self, given: GroupOptions, names: list[str], owner: str) -> GroupOptions:
+        """Parse again the options whose meaning depends on the group's members."""
+        parameters, adapted = self._parameters, {}
+        for name, value in given.items():
+            if adapt := OPTIONS[name].adapt:
+                members = [parameters.given(parameters.index[each]) for each in names]
+                if (result := adapt(value, members, f"{name} of {owner}")) is not value:
+                    adapted[name] = result
+        return parse(adapted, self.known, owner)
 
     def check(self, options: list[GroupOptions], settings: GroupOptions) -> None:
         """Check parsed options against each other."""
@@ -118,7 +131,7 @@ class Groups:
             key: value for key, value in new.items() if key not in old or value is not old[key]
         }
         names = changed.pop("params", old["params"])
-        changed = parse(changed, self.known, owner)
+        changed = parse(changed, self.known, owner) | self._adapted(changed, old["params"], owner)
         fixed = [key for key in STRUCTURAL if changed.get(key, old.get(key)) != old.get(key)]
         if not isinstance(names, list) or not _equal(names, old["params"]):
             fixed.append("params")

@@ -12,7 +12,7 @@ from .._base.arrays import Array
 from .._base.values import beta, flag, non_negative, number, pair, whole_number
 from .._kernels.formats import COMPLEX_PARTS, FLOATS, DType
 from .._kernels.scalars import Group
-from .bounds import bound_operands, parse_bounds
+from .bounds import adapt_bounds, bound_operands, parse_bounds
 
 LearningRate = float | Callable[[int], Any]
 
@@ -124,6 +124,8 @@ class Option(NamedTuple):
     encode: Callable[[Group, Any], None] | None = None
     # From its value, a parameter's dtype and that parameter's label to constant operands.
     operands: Callable[[Any, DType, str], dict[int, Array]] | None = None
+    # From its value as given, the members of its group and its label to the value to parse.
+    adapt: Callable[[Any, list[Any], str], object] | None = None
     scope: Literal["group", "optimizer"] = "group"
     only: tuple[str, ...] = ()  # the classes that take it, if not all. For others it is `default`
     own_defaults: Mapping[str, object] = {}  # by class
@@ -150,7 +152,7 @@ _FIRST_RELEASE = {
     "weight_decay": Option(0.0, non_negative, own_defaults={"AdamW": 1e-2}),
     "maximize": Option(False, flag),
     "conjugate_grad": Option(False, flag),
-    "bounds": Option(None, parse_bounds, "rows", operands=bound_operands),
+    "bounds": Option(None, parse_bounds, "rows", operands=bound_operands, adapt=adapt_bounds),
     "max_group_norm": Option(None, _limit),
     "max_grad_value": Option(None, _limit),
     "master_weights": Option(True, flag, "state"),

@@ -57,6 +57,10 @@ class Parameters:
             with contextlib.suppress(TypeError, ValueError, BufferError):
                 self._exports.append(memoryview(base))
 
+    def given(self, slot: int) -> Any:
+        """The user's own array."""
+        return self.views[slot].owner
+
     def fit(self, slot: int, values: Array, name: str) -> Array:
         """The array that an option gives, with a value for each element of a parameter."""
         return broadcast(values, self.views[slot].shape, name, self.labels[slot])

@@ -38,6 +38,9 @@ class Shares(Parameters):
         if not np.may_share_memory(self.arrays[slot], self.whole.views[slot].owner):
             self.arrays[slot][...] = self.flat_whole(slot)[self.spans[slot]]
 
+    def given(self, slot: int) -> object:
+        return self.whole.given(slot)
+
     def fit(self, slot: int, values: Array, name: str) -> Array:
         whole = self.whole.fit(slot, values, name)
         if values.size == 1:

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import time
 import zlib
 from collections.abc import Iterator
 from typing import Any
@@ -13,10 +14,13 @@ from .._base.arrays import Array
 from .._kernels.formats import native
 from .exchange import flat
 
+PATIENCE = 10.0  # seconds
+
 
 class Team:
     def __init__(self, comm: MPI.Intracomm) -> None:
         self.comm = comm
+        self._out_of_step = self._lost = False
         self._action: str | None = None  # of the `meeting` that has yet to `agree`
 
     @contextlib.contextmanager
@@ -49,7 +53,35 @@ class Team:
     def _exchange(self, problem: object, facts: dict[str, object], offer: object) -> list[Any]:
         digests = {"calls": self._action, **{what: _digest(fact) for what, fact in facts.items()}}
         self._action = None
-        return self.comm.allgather((problem, digests, offer))
+        if self._out_of_step:
+            self._regroup()
+        reports = self.comm.allgather((problem, digests, offer))
+        self._out_of_step = len({theirs["calls"] for _, theirs, _ in reports}) > 1
+        return reports
+
+    def _regroup(self) -> None:
+        """Ranks that have failed in different calls may have exited, so wait only so long."""
+        for _ in range(2):  # a rank that comes too late gets through the first barrier only
+            barrier, deadline = self._lost or self.comm.Ibarrier(), time.monotonic() + PATIENCE
+            while barrier is True or not barrier.Test():
+                if self._lost or time.monotonic() > deadline:
+                    self._lost = True
+                    raise RuntimeError(
+                        "the ranks failed in different collective calls, and not all have come to "
+                        "this one; let a signal handler set a flag, and agree on it between steps"
+                    )
+                time.sleep(0.001)
+
+
+_TEAM = MPI.Comm.Create_keyval(delete_fn=lambda comm, key, team: team.comm.Free())
+
+
+def team_of(comm: MPI.Intracomm) -> Team:
+    """It talks over a duplicate, so that a call left half-way cannot meet one of the user's."""
+    if (team := comm.Get_attr(_TEAM)) is None:
+        comm.Set_attr(_TEAM, team := Team(comm.Dup()))
+    assert isinstance(team, Team)
+    return team
 
 
 def _digest(value: object) -> bytes:

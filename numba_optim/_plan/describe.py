@@ -14,6 +14,7 @@ import numpy as np
 
 from .._base import tensors
 from .._base.arrays import View, has_mask
+from .._guards import let_through
 from .._kernels.formats import COMPLEX, FLOAT32, FLOAT64, SWAPPED, DType, Format, format_of
 from .._kernels.jit import jitable
 from .._kernels.records import Record, accessor, assign, bytes_at, on_stack, record, words_at
@@ -158,10 +159,11 @@ def learn(value: object) -> None:
     elif tensors.is_tensor(value):
         if function := _dlpack_function(kind):
             _add_type(kind, DLPACK, function)
-    elif not isinstance(value, bytes):  # which NumPy takes for a string
+    elif not isinstance(value, bytes | list | tuple | int | View):  # NumPy takes bytes for text
         try:
             memoryview(value).release()  # type: ignore[arg-type]
-        except (TypeError, ValueError, BufferError):
+        except (TypeError, ValueError, BufferError) as error:
+            let_through(error)
             return
         _add_type(kind, BUFFER)
 

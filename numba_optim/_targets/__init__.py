@@ -70,7 +70,7 @@ def choose(requested: object, arrays: Mapping[str, View]) -> tuple[str, int]:
     names: list[str] = []
     for name in preferences(requested):
         names += [name] if name != "auto" else list(GPUS) if on_device else ["cpu"]
-    obstacles, strangers = [], None
+    obstacles, strangers, caution = [], None, None
     for name in names:
         if name != "cpu" and "cpu" in names and not on_device and not GPUS[name].plausible():
             continue  # a machine with no GPU should not pay for importing a GPU package
@@ -84,12 +84,12 @@ def choose(requested: object, arrays: Mapping[str, View]) -> tuple[str, int]:
             filled = [view for view in on_device.values() if view.size]
             if not filled or vendor.device_holding(filled[0].address) is not None:
                 return name, device_for(vendor, on_device)
-            strangers = f"is not in the memory of a {name!r} device"
+            strangers, caution = f"is not in the memory of a {name!r} device", vendor.caution()
     if obstacles and not strangers:
         raise TargetUnavailableError("\n".join(obstacles))
     raise ValueError(
         f"{next(iter(on_device))} {strangers or 'is on a GPU, which the CPU cannot reach'}; "
-        "use the target of the device that holds it, or copy it to the host"
+        + (caution or "use the target of the device that holds it, or copy it to the host")
     )
 
 

@@ -59,7 +59,7 @@ class Target(abc.ABC):
 
     @abc.abstractmethod
     def refuse_strangers(self, arrays: Mapping[str, View]) -> None:
-        """Raise if one of the labelled arrays is on another device."""
+        """Raise if one of the labelled arrays is on another device, or this one is out of reach."""
 
     @abc.abstractmethod
     def attach(self, plan: Plan) -> int:

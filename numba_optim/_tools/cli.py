@@ -1,6 +1,7 @@
 """The command line."""
 
 import argparse
+import importlib.util
 import json
 import math
 import platform
@@ -16,7 +17,7 @@ from .._kernels.formats import FLOATS
 from .._native import cache
 from .._native.compiling import processor
 from .._targets.cpu.threads import SETTING, threading_mode
-from . import bench
+from . import bench, check
 
 
 def _dims(text: str) -> tuple[int, ...]:
@@ -59,10 +60,29 @@ def _parser() -> argparse.ArgumentParser:
     add("--iterations", type=_positive, default=100, help="timed steps")
     add("--threads", type=_positive, help="the most CPU threads to use; None means all")
     add("--json", action="store_true", help="print one JSON object")
+    add = commands.add_parser(
+        "check",
+        help="verify every algorithm, dtype and feature on a target, then time it",
+        formatter_class=argparse.ArgumentDefaultsHelpFormatter,
+        allow_abbrev=False,
+    ).add_argument
+    add("--target", choices=("auto", *_targets.NAMES), default="auto", help="where it runs")
+    add(
+        "--only",
+        default="",
+        metavar="WORD",
+        help="run the checks with this in their name, and no timing",
+    )
+    add(
+        "--elements", type=_positive, help="in the large array; None means 2^28 on a GPU, else 2^24"
+    )
+    add("--json", action="store_true", help="print one JSON object")
     return parser
 
 
 def _info() -> None:
+    if _targets.GPUS["hip"].plausible() and importlib.util.find_spec("torch"):
+        importlib.import_module("torch")  # which shows whether it brings a HIP runtime of its own
     print(f"numba_optim {__version__}, Python {platform.python_version()}, {platform.platform()}")
     for package in ("numpy", "numba", "llvmlite", "ml_dtypes", "numba-hip", "numba-cuda", "mpi4py"):
         try:
@@ -78,7 +98,18 @@ def _info() -> None:
         if problem := _targets.obstacle(name):
             print(problem)
         else:
-            print(f"target {name!r} can run: {len(module.bind().api.gpus)} device(s) found")
+            vendor = module.bind()
+            kinds = ", ".join(map(vendor.architecture, range(len(vendor.api.gpus))))
+            print(f"target {name!r} can run: {len(vendor.api.gpus)} device(s) found ({kinds})")
+            if caution := vendor.caution():
+                print(f"caution: {caution}")
+    if any(int(version.partition(".")[0]) < 14 for version in _rocm_cupy_versions()):
+        print("caution: on ROCm, CuPy's arrays can be used only from CuPy 14 on; upgrade it")
+
+
+def _rocm_cupy_versions() -> list[str]:
+    names = metadata.packages_distributions().get("cupy", [])
+    return [metadata.version(name) for name in names if "rocm" in name or name.startswith("amd")]
 
 
 def _print_report(report: bench.Report) -> None:
@@ -100,6 +131,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         if arguments.command == "info":
             _info()
             return 0
+        if arguments.command == "check":
+            report = check.run(arguments.target, arguments.only, arguments.elements)
+            print(json.dumps(report) if arguments.json else check.as_text(report))
+            return 0 if report["passed"] else 1
         report = bench.run(arguments)
     except (TargetUnavailableError, ValueError, MemoryError) as error:
         print(f"{parser.prog}: {error}", file=sys.stderr)

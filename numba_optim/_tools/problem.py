@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._base.arrays import Array, host_view
+from .._base.arrays import Array, hides_elements, host_view
 from .._base.trees import match, outline, rebuild
+from .._errors import warn
 from .._gradients import SparseRows
-from .._model.bounds import round_inward
+from .._model.bounds import round_inward, unit_of
 from .._model.gradients import as_gradient
 from .._optimizer import Optimizer
 
@@ -30,7 +31,7 @@ def _is_vector(value: Any) -> bool:
 
 
 def _working_copy(value: Any) -> Array:
-    array = np.array(value, subok=isinstance(value, np.ma.MaskedArray))  # so that it is refused
+    array: Array = np.array(value, subok=True)  # so that a unit is kept, and a mask refused
     return array.astype(np.float64) if array.dtype.kind in "iub" else array
 
 
@@ -68,7 +69,7 @@ class Problem:
         ]
         for x, (low, high) in zip(self._x, self._bounds, strict=True):
             if low is not None or high is not None:
-                x[...] = np.clip(x, low, high)
+                np.clip(np.asarray(x), low, high, out=np.asarray(x))
 
     def _rename_members(self, groups: Any, leaves: list[Any]) -> Any:
         """A group may name an array of x0, of which the optimizer only sees the copy."""
@@ -96,12 +97,16 @@ class Problem:
         else:
             raise TypeError("with jac=True, fun must return a pair: (loss, gradient)")
         value = np.asarray(loss)
+        if hides_elements(loss):
+            value = np.array(np.nan)
         if value.size != 1 or not np.can_cast(value.dtype, np.float64, "same_kind"):
             raise ValueError(
                 f"fun returned {value.dtype} of shape {value.shape}; it must return one real number"
             )
         leaves = match(self._root, gradient, "the gradient does not mirror x0")
         jac = [self._dense(*each) for each in zip(leaves, x, self._labels, strict=True)]
+        if all(each is None for each in jac):
+            raise ValueError("jac gave None for every parameter; it must return the gradient")
         finite = all(np.isfinite(a).all() for a in (value, *x, *jac) if a is not None)
         return Point(x, float(value.item()), jac, bool(finite))
 
@@ -116,6 +121,11 @@ class Problem:
             else np.array(as_gradient(given, host_view(x), label, None).values.owner)
         )
 
+    def is_worse(self, loss: float, than: float) -> bool:
+        """A problem that maximizes in some groups only has no worse."""
+        directions = {group["maximize"] for group in self._options}
+        return len(directions) == 1 and (loss < than if directions.pop() else loss > than)
+
     def projected_gradient(self, point: Point) -> float:
         """The largest element of the gradient, once cut to the room that the bounds leave."""
         largest = 0.0
@@ -127,9 +137,9 @@ class Problem:
             move = gradient.astype(complex if gradient.dtype.kind == "c" else float)
             move = move if group["maximize"] else -move
             if low is not None:
-                move = np.maximum(move, low - x.astype(float))
+                move = np.maximum(move, low - np.asarray(x, float))
             if high is not None:
-                move = np.minimum(move, high - x.astype(float))
+                move = np.minimum(move, high - np.asarray(x, float))
             largest = max(largest, float(np.abs(move).max()))
         return largest
 
@@ -144,7 +154,7 @@ def as_low_high(bounds: Any, x: list[Array]) -> Any:
     if hasattr(bounds, "lb") and hasattr(bounds, "ub"):
         return tuple(
             side.item() if side.size == 1 else side
-            for side in map(np.asarray, (bounds.lb, bounds.ub))
+            for side in map(np.asanyarray, (bounds.lb, bounds.ub))
         )
     if not isinstance(bounds, tuple | list | np.ndarray) or not all(map(_is_pair, bounds)):
         return bounds
@@ -161,6 +171,17 @@ def as_low_high(bounds: Any, x: list[Array]) -> Any:
             f"bounds has {len(bounds)} pairs, but x0 is not one array of {len(bounds)} elements; "
             "pass a pair for each element, or the tuple (low, high)"
         )
+    if (
+        size == 2
+        and isinstance(bounds, list)
+        and all(isinstance(each, np.ndarray) for each in bounds)
+    ):
+        warn(
+            "bounds is a list of two arrays, which is read as a pair for each element and not as "
+            "[low, high]; to say which, pass scipy.optimize.Bounds(low, high) or a list of tuples"
+        )
+    if any(unit_of(side) is not None for each in bounds for side in each):
+        raise ValueError("a pair for each element cannot have units; pass the tuple (low, high)")
     lows = [-np.inf if low is None else low for low, _ in bounds]
     highs = [np.inf if high is None else high for _, high in bounds]
     return np.reshape(lows, shape), np.reshape(highs, shape)

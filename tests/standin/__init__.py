@@ -55,6 +55,10 @@ def counts():
     return Counts.in_dll(_find()[1], "standin_counts")
 
 
+def capturing():
+    return ctypes.c_int.in_dll(_find()[1], "standin_capturing")
+
+
 def _for_host(text):
     text = re.sub(r"^target .*", "", text, flags=re.MULTILINE)
     text = re.sub(r',? addrspace\(\d+\)|amdgpu_kernel | syncscope\("[\w-]+"\)', "", text)

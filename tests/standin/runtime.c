@@ -14,7 +14,7 @@
 #include <sys/mman.h>
 #include <ucontext.h>
 
-enum { OK = 0, INVALID = 1, NO_MEMORY = 2, NOT_READY = 600, LAUNCH_FAILED = 719 };
+enum { OK = 0, INVALID = 1, NO_MEMORY = 2, NO_BINARY = 209, NOT_READY = 600, LAUNCH_FAILED = 719 };
 enum { DEVICES = 2, STREAMS = 1024, ARGUMENTS = 8, MOST_THREADS = 1024, STACK = 1 << 16 };
 #define DEVICE_BYTES (1ul << 34)
 
@@ -37,10 +37,21 @@ int (*standin_build)(void *image, size_t size, Kernel *kernel); /* returns the a
 
 static struct { Work *first, *last; long queued, done; } streams[STREAMS];
 static long next_stream = 3; /* 0, 1 and 2 have meanings of their own */
-static char *memory;
+static char *memory, *last_freed;
 static size_t used[DEVICES];
 static __thread int device;
 static pthread_mutex_t lock = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
+
+/* With STANDIN_IDLE, launches and copies do nothing, which leaves the host's cost to be timed. */
+static int idle(void) {
+  static int answer = -1;
+  return answer < 0 ? answer = getenv("STANDIN_IDLE") != 0 : answer;
+}
+
+/* STANDIN_ARCH names the architecture of both devices, and STANDIN_ARCH_1 that of the second. */
+static const char *architecture(int number) {
+  return (number ? getenv("STANDIN_ARCH_1") : 0) ?: getenv("STANDIN_ARCH") ?: "gfx942";
+}
 
 static void unlock(int *unused) { pthread_mutex_unlock(&lock); }
 #define LOCKED __attribute__((cleanup(unlock))) int held = pthread_mutex_lock(&lock)
@@ -119,6 +130,7 @@ static Event end_of(long stream) { return (Event){stream, streams[stream].queued
 
 static int queue(long stream, Work work) {
   if (stream < 0 || stream >= next_stream) return INVALID;
+  if (idle()) return OK;
   Work *copy = memcpy(malloc(sizeof work), &work, sizeof work);
   *(streams[stream].first ? &streams[stream].last->next : &streams[stream].first) = copy;
   streams[stream].last = copy;
@@ -179,6 +191,7 @@ int hipMalloc(char **address, size_t size) {
 int hipFree(char *address) {
   LOCKED;
   hipDeviceSynchronize(); /* as the real one does */
+  last_freed = address;
   allow(PROT_READ);
   madvise(address - 4096, 4096 + ((size_t *)address)[-1], MADV_DONTNEED);
   allow(PROT_NONE);
@@ -195,7 +208,7 @@ int hipMemGetInfo(size_t *free, size_t *total) { *free = *total = DEVICE_BYTES; 
 
 int hipPointerGetAttribute(void *answer, int attribute, char *address) {
   enum { DEVICE_POINTER = 3, DEVICE_ORDINAL = 9 };
-  if (device_of(address) < 0) return INVALID;
+  if (device_of(address) < 0 || address == last_freed) return INVALID;
   if (attribute == DEVICE_POINTER) *(char **)answer = address;
   else if (attribute == DEVICE_ORDINAL) *(int *)answer = device_of(address);
   else return INVALID;
@@ -235,6 +248,7 @@ int hipMemsetD8(char *address, unsigned char value, size_t bytes) {
 int hipModuleLoadData(Module **module, const char *elf) {
   size_t section_headers = *(uint64_t *)(elf + 0x28), sections = *(uint16_t *)(elf + 0x3C);
   size_t size = section_headers + 64 * sections; /* those headers end the file */
+  if (!memmem(elf, size, architecture(device), strlen(architecture(device)))) return NO_BINARY;
   *module = calloc(1, sizeof(Module) + size);
   (*module)->size = size;
   memcpy((*module)->image, elf, size);
@@ -247,6 +261,7 @@ int hipFuncGetAttribute(int *value, int attribute, Module *function) { *value = 
 int hipModuleLaunchKernel(Module *function, unsigned blocks, unsigned grid_y, unsigned grid_z,
                           unsigned threads, unsigned block_y, unsigned block_z, unsigned shared,
                           long stream, int64_t **arguments, void **extra) {
+  if (idle()) return OK;
   if (!function->kernel && standin_build) function->arguments = standin_build(function->image, function->size, &function->kernel);
   if (!function->kernel || function->arguments > ARGUMENTS) return LAUNCH_FAILED;
   if (!blocks || !threads || threads > MOST_THREADS || grid_y * grid_z * block_y * block_z != 1) return INVALID;
@@ -275,6 +290,6 @@ int hipDevicePrimaryCtxRetain(long *context, int number) { *context = 16 + numbe
 int hipGetDevicePropertiesR0600(char *properties, int number) {
   enum { ARCHITECTURE = 1160, ARCHITECTURE_BYTES = 256 }; /* hipDeviceProp_t.gcnArchName */
   memset(properties, 0, ARCHITECTURE);
-  snprintf(properties + ARCHITECTURE, ARCHITECTURE_BYTES, "%s", getenv("STANDIN_ARCH") ?: "gfx942");
+  snprintf(properties + ARCHITECTURE, ARCHITECTURE_BYTES, "%s", architecture(number));
   return OK;
 }

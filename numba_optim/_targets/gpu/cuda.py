@@ -5,11 +5,10 @@ import functools
 import importlib
 import importlib.util
 import os
-from importlib import metadata
 
-from .vendor import Source, Vendor, signature_of, unavailable
+from .vendor import Source, Vendor, signature_of, unavailable, versions
 
-NEEDS = "an NVIDIA GPU with its driver"
+NEEDS = "an NVIDIA GPU with its driver (beside CUDA 13 packages, take the extra 'cuda13')"
 SYMBOLS = {
     "get_current": "cuCtxGetCurrent",
     "set_current": "cuCtxSetCurrent",
@@ -59,7 +58,7 @@ def bind() -> Vendor:
 
     def toolchain() -> object:
         nvvm = importlib.import_module("numba.cuda.cudadrv.nvvm").NVVM().get_version()
-        return [metadata.version(name) for name in ("numba", "numba-cuda", "cuda-bindings")], nvvm
+        return versions("numba", "numba-cuda", "cuda-bindings"), nvvm
 
     library = ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
     vendor: Vendor = Vendor(

@@ -74,6 +74,7 @@ class Queue:
         self._device, self._vendor = device, device.vendor
         self.lock = threading.RLock()
         self.latest, self.latest_stream = device.event(), 0  # recorded after every step
+        self.idle = True  # whether the last step is known to be done
         self._flying: deque[Flight] = deque()
         self._slabs: deque[Slab] = deque()  # the last is in use
         self._events: list[Owned] = []
@@ -132,12 +133,13 @@ class Queue:
         with self.lock:
             self._vendor.refuse_fork()
             self._vendor.call("wait_for_event", (last.event if last else self.latest).handle)
+            self.idle |= last is None
             while self._flying and (last is None or last in self._flying):
                 self._land_first()
 
     def stream_for_readers(self) -> int | None:
         """What the array interface must say for a reader to find the last step done."""
         stream = self.latest_stream or self._vendor.default_stream
-        if not stream:
+        if not stream and not self.idle:
             self.wait()
         return stream or None

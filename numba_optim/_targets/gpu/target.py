@@ -18,6 +18,7 @@ from .staging import Staging
 from .vendor import Vendor
 
 VERDICT_BYTES, VERDICT_ROOM = ctypes.sizeof(Verdict), 64
+CAPTURED_ELSEWHERE = 906  # the error for the default stream, while another is being captured
 
 
 def device_for(vendor: Vendor, arrays: Mapping[str, View]) -> int:
@@ -26,7 +27,7 @@ def device_for(vendor: Vendor, arrays: Mapping[str, View]) -> int:
         vendor.device_holding(view.address): label for label, view in arrays.items() if view.size
     }
     if None in places:
-        raise ValueError(f"{places[None]} is not in the memory of a {vendor.name!r} device")
+        raise vendor.stranger(f"{places[None]} is not in the memory of a {vendor.name!r} device")
     if len(places) > 1:
         found = " and ".join(f"{label} is on device {number}" for number, label in places.items())
         raise ValueError(f"{found}; move them to one device, or give each its own optimizer")
@@ -66,13 +67,14 @@ class Gpu(Target):
         return self._steps
 
     def refuse_strangers(self, arrays: Mapping[str, View]) -> None:
+        self._vendor.refuse_fork()
         for label, view in arrays.items():
             if view.on_device and view.size:
                 number = self._vendor.device_holding(view.address)
                 if number != self.device_number:
                     place = f"on device {number}"
                     place = "freed, or on another kind of device," if number is None else place
-                    raise ValueError(
+                    raise self._vendor.stranger(
                         f"{label} is {place} and the step runs on {self.name!r} device "
                         f"{self.device_number}; move it there"
                     )
@@ -89,7 +91,7 @@ class Gpu(Target):
         self._vendor.refuse_fork()
         self._capturing.value = 0
         failed = self._vendor.function("is_capturing")(stream, ctypes.addressof(self._capturing))
-        if self._capturing.value or failed == 906:  # the default stream, while another captures
+        if self._capturing.value or failed == CAPTURED_ELSEWHERE:
             raise RuntimeError(
                 "a step cannot be captured in a graph, since replays would read a table that later "
                 "steps overwrite; call step() after the capture, or after each replay"
@@ -143,7 +145,7 @@ class Gpu(Target):
             calls = [*before, *[launch.on(stream) for launch in resident.launches], *after]
             script, report = self._device.script(plan.address, calls), flight and flight.report
 
-            known, self._steps, queue.latest_stream = self._steps, None, stream
+            known, self._steps, queue.latest_stream, queue.idle = self._steps, None, stream, False
             with uninterrupted() if staging and staging.returning else contextlib.nullcontext():
                 if not self._device.play(script, ticket):
                     return None

@@ -10,6 +10,7 @@ import functools
 import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from importlib import metadata
 from types import ModuleType
 
 from ..._errors import TargetUnavailableError
@@ -32,6 +33,7 @@ class Vendor:
     context_of: Callable[[int], int]  # what `set_current` takes for a device
     build: Callable[[Source, int], tuple[bytes, str]]  # for a device: the code and its entry
     process: int = 0  # the one that has loaded the runtime
+    caution: Callable[[], str | None] = lambda: None  # why it may not know another library's arrays
 
     @functools.cache  # noqa: B019  There is one for each vendor.
     def function(self, name: str) -> Callable[..., int]:
@@ -74,6 +76,10 @@ class Vendor:
         )
         return None if failed or number.value < 0 else number.value
 
+    def stranger(self, message: str) -> ValueError:
+        """The error for an array that the runtime does not know."""
+        return ValueError(". ".join(filter(None, (message, self.caution()))))
+
     @contextlib.contextmanager
     def current(self, context: int) -> Iterator[None]:
         self.refuse_fork()
@@ -94,7 +100,17 @@ ARGUMENTS = {
 }  # fmt: skip
 
 
+def versions(*packages: str) -> dict[str, str]:
+    """Of those that are installed."""
+    return {name: found.version for name in packages for found in metadata.distributions(name=name)}
+
+
 def unavailable(name: str, cause: object, needs: str) -> TargetUnavailableError:
+    if len(rivals := versions("cuda-bindings", "hip-python-interop")) == 2:
+        cause = (
+            f"{cause}. {' and '.join(rivals)} are both installed, and overwrite each other's "
+            "files; give each vendor an environment of its own"
+        )
     return TargetUnavailableError(
         f"target {name!r} cannot run: {' '.join(str(cause).split())}. It needs {needs}, and the "
         f"{name!r} extra: pip install '.[{name}]' in numba_optim's folder"

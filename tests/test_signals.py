@@ -1,0 +1,126 @@
+"""A signal handler finds whole state, and its exception reaches the caller. Signals are real."""
+
+import os
+
+import pytest
+from helpers import python
+
+pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs signals and fork")
+
+# Each step moves every element by 1, so any mixture of two moments in time shows.
+PRELUDE = """
+        import random, signal, time
+        def make():
+            params = [np.zeros(20_000) for _ in range(12)]
+            return Adam(params, lr=1.0, betas=(0, 0.5), eps=0, groups=[{"params": ["3"]}])
+        def check(opt, with_params=True):
+            for p, state in zip(opt.params, opt.state.values()):
+                assert state["step"] == opt.steps
+                assert np.allclose(state["exp_avg_sq"], 1 - 0.5**opt.steps)
+                assert not with_params or (p.round() == -opt.steps).all()
+        grads = [np.ones(20_000)] * 11 + [SparseRows(list(range(20_000)), np.ones(20_000))]
+        opt, early, late = make(), make(), make()
+        for each in (opt, early, late, late, late):
+            each.step(grads)
+        early.save("early"), late.save("late")
+        saved = early.state_dict()
+        actions = {
+            "step": lambda: opt.step(grads),
+            "load": lambda: opt.load("early"),
+            "load_state_dict": lambda: opt.load_state_dict(saved),
+            "reset": opt.reset,
+            "save": lambda: opt.save("other"),
+        }
+        def at_many_moments(handler):
+            signal.signal(signal.SIGALRM, handler)
+            random.seed(0)
+            for name, action in actions.items():
+                began = time.perf_counter()
+                action()
+                took = time.perf_counter() - began
+                for _ in range(25):
+                    opt.load("late")
+                    yield name, action, random.uniform(1e-6, took)
+"""
+
+
+def test_a_handler_that_raises(tmp_path):
+    source = """
+        def handler(*_):
+            raise error
+        for name, action, delay in at_many_moments(handler):
+            error = random.choice([TimeoutError, ValueError, TypeError, RuntimeError])("stop")
+            try:
+                signal.setitimer(signal.ITIMER_REAL, delay)
+                action()
+                time.sleep(5)
+            except BaseException as caught:
+                assert caught is error, repr(caught)
+            else:
+                raise AssertionError(f"{name} swallowed {error!r}")
+            check(opt, with_params=name in ("step", "load", "save"))
+            assert signal.getsignal(signal.SIGALRM) is handler
+        print("whole")
+    """
+    assert python(PRELUDE + source, cwd=tmp_path).stdout == "whole\n"
+
+
+def test_a_handler_that_saves_or_steps(tmp_path):
+    source = """
+        def handler(*_):
+            opt.save("by handler")
+            opt.step([g.copy() for g in grads[:1] * 12])
+            done.append(True)
+        for name, action, delay in at_many_moments(handler):
+            done = []
+            signal.setitimer(signal.ITIMER_REAL, delay)
+            action()
+            while not done:
+                pass
+            early.load("by handler")
+            for each in (opt, early):
+                check(each, with_params=name in ("step", "load", "save"))
+            if name == "save":
+                early.load("other")
+                check(early)
+        print("whole")
+    """
+    assert python(PRELUDE + source, cwd=tmp_path).stdout == "whole\n"
+
+
+def test_a_handler_that_raises_while_the_first_step_compiles(tmp_path):
+    source = """
+        import signal
+        def handler(*_):
+            raise TimeoutError
+        signal.signal(signal.SIGALRM, handler)
+        opt, caught = Adam(np.zeros(3), lr=1.0), 0
+        while opt.steps == 0:
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 0.02)
+                opt.step(np.ones(3))
+                assert signal.setitimer(signal.ITIMER_REAL, 0)[0] > 0, "it was swallowed"
+            except TimeoutError:
+                caught += 1
+        print(caught > 1, opt.params.round()[0])
+    """
+    assert python(source, NUMBA_CACHE_DIR=str(tmp_path)).stdout.split() == ["True", "-1.0"]
+
+
+def test_fork_while_another_thread_compiles(tmp_path):
+    source = """
+        import signal, threading, time
+        def step(dtype):
+            p, g, m, v = (np.full(2, value, dtype) for value in (0, 1, 0, 0))
+            functional.adam_step(p, g, m, v, 1, 1.0)
+            return p.round()[0]
+        thread = threading.Thread(target=step, args=["f4"])
+        thread.start()
+        time.sleep(0.3)
+        if not (child := os.fork()):
+            signal.alarm(100)
+            os._exit(int(step("f8") != -1))
+        thread.join()
+        print(os.waitpid(child, 0)[1])
+    """
+    assert python(source, NUMBA_CACHE_DIR=str(tmp_path)).stdout.split() == ["0"]

@@ -3,14 +3,14 @@
 import numba
 import numpy as np
 
-from numba_optim.functional import adam_step
+from numba_optim import Adam, schedules
 
 
 @numba.njit
-def fit(theta, times, samples, steps):
+def fit(opt, theta, times, samples, steps):
     """Fit amplitude · exp(−damping · t) · cos(frequency · t), in place."""
-    gradient, m, v = np.zeros(3), np.zeros(3), np.zeros(3)
-    for step in range(1, steps + 1):
+    gradient = np.zeros(3)
+    while opt.steps < steps:
         amplitude, damping, frequency = theta
         gradient[:] = 0
         for i, t in enumerate(times):
@@ -19,7 +19,7 @@ def fit(theta, times, samples, steps):
             gradient[0] += residual * envelope * wave
             gradient[1] -= residual * amplitude * envelope * wave * t
             gradient[2] -= residual * amplitude * envelope * np.sin(frequency * t) * t
-        adam_step(theta, gradient, m, v, step, lr=0.02 * (1 - step / steps))
+        opt.step(gradient)
 
 
 truth, times = np.array([2.0, 0.4, 3.0]), np.linspace(0, 5, 200)
@@ -27,6 +27,7 @@ samples = truth[0] * np.exp(-truth[1] * times) * np.cos(truth[2] * times)
 samples += np.random.default_rng(0).normal(0, 0.02, times.size)
 
 theta = np.array([1.0, 1.0, 2.5])
-fit(theta, times, samples, 2000)
+opt = Adam(theta, schedules.linear(0.02, 0, steps=2000), bounds=(0, None), max_grad_norm=10.0)
+fit(opt, theta, times, samples, 2000)
 print("fitted", theta.round(3), "true", truth)
 assert np.abs(theta - truth).max() < 0.02

@@ -3,7 +3,7 @@
 from . import functional, schedules
 from ._algorithms import Adam, AdamW, RAdam, TransformersAdamW
 from ._errors import CheckpointError, TargetUnavailableError
-from ._gradients import SparseRows
+from ._gradients import Patch, SparseRows
 from ._loss_scaler import LossScaler
 from ._minimize import minimize
 from ._optimizer import Optimizer
@@ -18,6 +18,7 @@ __all__ = [
     "CheckpointError",
     "LossScaler",
     "Optimizer",
+    "Patch",
     "RAdam",
     "SparseRows",
     "StepResult",

@@ -6,6 +6,7 @@ from ._kernels import scalars
 from ._model.options import (
     AdamOptions,
     AdamWOptions,
+    ByName,
     LearningRate,
     RAdamOptions,
     TransformersAdamWOptions,
@@ -29,7 +30,7 @@ class Adam(Optimizer, rule=scalars.adam):
     """
 
     def __init__(
-        self, params: Any, lr: LearningRate = 1e-3, **options: Unpack[AdamOptions]
+        self, params: Any, lr: ByName[LearningRate] = 1e-3, **options: Unpack[AdamOptions]
     ) -> None:
         super().__init__(params, lr, **options)
 
@@ -49,7 +50,7 @@ class AdamW(Optimizer, rule=scalars.adam):
     """
 
     def __init__(
-        self, params: Any, lr: LearningRate = 1e-3, **options: Unpack[AdamWOptions]
+        self, params: Any, lr: ByName[LearningRate] = 1e-3, **options: Unpack[AdamWOptions]
     ) -> None:
         super().__init__(params, lr, **options)
 
@@ -73,7 +74,7 @@ class RAdam(Optimizer, rule=scalars.radam):
     """
 
     def __init__(
-        self, params: Any, lr: LearningRate = 1e-3, **options: Unpack[RAdamOptions]
+        self, params: Any, lr: ByName[LearningRate] = 1e-3, **options: Unpack[RAdamOptions]
     ) -> None:
         super().__init__(params, lr, **options)
 
@@ -94,6 +95,9 @@ class TransformersAdamW(Optimizer, rule=scalars.transformers_adamw):
     """
 
     def __init__(
-        self, params: Any, lr: LearningRate = 1e-3, **options: Unpack[TransformersAdamWOptions]
+        self,
+        params: Any,
+        lr: ByName[LearningRate] = 1e-3,
+        **options: Unpack[TransformersAdamWOptions],
     ) -> None:
         super().__init__(params, lr, **options)

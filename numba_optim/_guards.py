@@ -9,20 +9,31 @@ import traceback
 import weakref
 from collections.abc import Iterator
 from types import FrameType
+from typing import Protocol
 
 from numba.core.compiler_lock import global_compiler_lock
 
-_locks: "weakref.WeakSet[threading.RLock]" = weakref.WeakSet()
+
+class Lock(Protocol):
+    def acquire(self, blocking: bool = ...) -> bool: ...
+    def release(self) -> None: ...
+
+
+_locks: "weakref.WeakSet[Lock]" = weakref.WeakSet()
 _registry = threading.RLock()
-_held: "list[threading.RLock]" = []
+_held: list[Lock] = []
 
 
 def fork_safe_lock() -> "threading.RLock":
     """A lock that `fork` waits for, so that a child inherits neither it nor half a step."""
     lock = threading.RLock()
+    wait_at_fork(lock)
+    return lock
+
+
+def wait_at_fork(lock: Lock) -> None:
     with _registry:
         _locks.add(lock)
-    return lock
 
 
 def _before_fork() -> None:
@@ -37,8 +48,8 @@ def _before_fork() -> None:
         else:
             return
         _after_fork()
-        with lock:
-            pass
+        if lock.acquire():
+            lock.release()
 
 
 def _after_fork() -> None:

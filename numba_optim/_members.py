@@ -6,8 +6,12 @@ import operator
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 from ._base.values import non_negative
+from ._engine import optimizer_jit
 from ._engine.engine import Engine
+from ._engine.lending import Loan
 from ._engine.live_state import States, set_steps
 from ._errors import warn
 from ._model.options import OPTIONS, LearningRate, defaults_of
@@ -90,7 +94,9 @@ class Members:
         with engine.lock:
             engine.refresh()
             scales = [group["lr_scale"] * factor for group in engine.groups.options]
-            self._set_in_all("lr_scale", [non_negative(s, "lr_scale times factor") for s in scales])
+            self._set_in_all(
+                "lr_scale", [OPTIONS["lr_scale"].parse(s, "lr_scale times factor") for s in scales]
+            )
 
     def _set_in_all(self, name: str, values: Iterable[object]) -> None:
         # No line of Python runs between two groups, so no signal handler can either.
@@ -116,11 +122,15 @@ class Members:
         with self._engine.exclusive():
             self._engine.state.reset()
 
+    def __numba_lend__(self) -> Loan:
+        """Numba calls this when the optimizer is passed to a compiled function."""
+        return self._engine.lend(self)
+
     def __repr__(self) -> str:
         engine = self._engine
         options = {**self.param_groups[0], **engine.groups.settings}
         shown = [f"lr={options['lr']!r}"] + [
-            f"{name}={'(...)' if OPTIONS[name].operands else repr(options[name])}"
+            f"{name}={'(...)' if name == 'bounds' else _brief(options[name])}"
             for name, default in defaults_of(engine.algorithm.name).items()
             if name != "lr" and repr(options.get(name, default)) != repr(default)
         ]
@@ -130,3 +140,10 @@ class Members:
         )
         size += f", {groups} groups" * (groups > 1)
         return f"{engine.algorithm.name}(<{size}>, {', '.join(shown)}, target={self.target!r})"
+
+
+def _brief(value: object) -> str:
+    return "(...)" if isinstance(value, np.ndarray) else repr(value)
+
+
+optimizer_jit.register(Members)

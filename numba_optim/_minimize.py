@@ -1,7 +1,8 @@
 """A whole optimisation in one call, which SciPy can use as a method."""
 
+import copy
 import inspect
-import math
+import pickle
 import sys
 import time
 from collections.abc import Callable
@@ -10,19 +11,21 @@ from typing import Any
 import numpy as np
 
 from ._algorithms import Adam
-from ._base.arrays import Array
 from ._base.values import non_negative, whole_number
 from ._optimizer import Optimizer
 from ._tools.problem import Problem
 
-MESSAGES = {
-    "gtol": "the projected gradient is within gtol",
-    "maxiter": "maxiter steps were taken",
-    "short": "maxiter steps were taken, and the projected gradient is not yet within gtol",
-    "callback": "the callback raised StopIteration",
-    "overflow": "the loss, the gradient or x stopped being finite; x is the last good point",
-    "worse": "the run ended with a worse loss than it began with; lower lr, or rescale x",
-    "start": "the loss or the gradient is not finite at x0",
+FTOL_STEPS = 20
+# The status of each ending if it is no success, and its message.
+ENDINGS = {
+    "gtol": (0, "the projected gradient is within gtol"),
+    "ftol": (0, f"the loss has stayed within ftol for {FTOL_STEPS} steps"),
+    "maxiter": (1, "maxiter steps were taken"),
+    "short": (1, "maxiter steps were taken, and the run is not yet within {}"),
+    "overflow": (2, "the loss, the gradient or x stopped being finite; x is the last good point"),
+    "start": (2, "the loss or the gradient is not finite at x0"),
+    "worse": (3, "the run ended with a worse loss than it began with; lower lr, or rescale x"),
+    "callback": (99, "the callback raised StopIteration"),  # as in SciPy
 }
 
 
@@ -41,6 +44,23 @@ class MinimizeResult(dict[str, Any]):
     def __dir__(self) -> list[str]:
         return list(self)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A function as `lr` may not pickle, which must not cost the rest of the result."""
+        entries = dict(self)
+        try:
+            pickle.dumps(
+                [group["lr"] for group in getattr(self.get("optimizer"), "param_groups", ())]
+            )
+        except (pickle.PicklingError, AttributeError, TypeError):
+            entries["optimizer"] = None
+        return MinimizeResult, (entries,)
+
+    def __copy__(self) -> "MinimizeResult":
+        return MinimizeResult(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "MinimizeResult":
+        return MinimizeResult(copy.deepcopy(dict(self), memo))
+
     def __repr__(self) -> str:
         shown = ", ".join(f"{key}={value!r}" for key, value in self.items() if key != "history")
         return f"MinimizeResult({shown})"
@@ -52,9 +72,10 @@ def minimize(
     args: Any = (),
     *,
     jac: Callable[..., Any] | bool,
-    optimizer: type[Optimizer] = Adam,
+    optimizer: type[Optimizer] | Optimizer = Adam,
     maxiter: int = 1000,
     gtol: float | None = None,
+    ftol: float | None = None,
     bounds: Any = None,
     callback: Callable[..., Any] | None = None,
     progress: bool = False,
@@ -64,32 +85,48 @@ def minimize(
 
     `jac` gives the gradient, or is True if `fun` returns (loss, gradient). `bounds` is
     `(low, high)`, SciPy's `Bounds`, or a pair for each element. The run stops after `maxiter`
-    steps, or when no element of the projected gradient exceeds `gtol`. `callback(x)` gets a copy
-    after each step, and may raise `StopIteration`. Other options go to `optimizer`.
+    steps, when no element of the projected gradient exceeds `gtol`, or when the loss has stayed
+    within the relative distance `ftol` for 20 steps. `callback(x)` gets a copy after each step,
+    and may raise `StopIteration`. Other options go to `optimizer`. It works as SciPy's `method=`.
 
-    The result has `x`, `fun` and `jac` at that `x`, `nit`, `success`, `message`, and `history`
-    with `"fun"` and `"grad_norm"` before each step. It works as SciPy's `method=`.
+    The result has `x`, `fun` and `jac` at that `x`, `nit`, `nfev`, `njev`, `success`, `status`,
+    `message`, and `history` with `"fun"` and `"grad_norm"` before each step. To go on from it,
+    pass `x0=result.x, optimizer=result.optimizer`.
 
     >>> result = minimize(lambda x: ((x - 3) ** 2).sum(), [0.0], jac=lambda x: 2 * (x - 3),
     ...                   lr=0.1, gtol=1e-6)
     >>> result.success, result.x.round(4).tolist()
     (True, [3.0])
     """
+    through_scipy = {"hess", "hessp", "constraints"} <= options.keys()  # which it always passes
     gtol = _take_scipy_options(options, gtol)
+    ftol = None if ftol is None else non_negative(ftol, "ftol")
     progress = bool(options.pop("disp", progress))  # SciPy's name for it
     maxiter = whole_number(maxiter, "maxiter")
-    if not (isinstance(optimizer, type) and issubclass(optimizer, Optimizer)):
-        raise TypeError(f"optimizer is {optimizer!r}; it must be a class such as numba_optim.Adam")
+    if not issubclass(optimizer if isinstance(optimizer, type) else type(optimizer), Optimizer):
+        raise TypeError(
+            f"optimizer is {optimizer!r}; it must be a class such as Adam, or a result's"
+        )
     notify = _as_notifier(callback)
-    problem = Problem(fun, x0, args, jac, bounds, optimizer, options)
+    problem = Problem(fun, x0, args, jac, optimizer, {"bounds": bounds, **options}, through_scipy)
     bar = _Bar(maxiter) if progress else None
 
     point = problem.evaluate()
     losses: list[float] = []
     norms: list[float] = []
+
+    def tolerance_met() -> str | None:
+        if gtol is not None and problem.projected_gradient(point) <= gtol:
+            return "gtol"
+        if ftol is not None and len(losses) >= FTOL_STEPS:
+            recent = [point.fun, *losses[-FTOL_STEPS:]]
+            return "ftol" if max(recent) - min(recent) <= ftol * abs(point.fun) else None
+        return None
+
     ending = None if point.finite else "start"
     while ending is None and len(losses) < maxiter:
-        if gtol is not None and problem.projected_gradient(point) <= gtol:
+        if met := tolerance_met():
+            ending = met
             break
         skipped = problem.optimizer.step(problem.as_tree(point.jac)).skipped
         following = point if skipped else problem.evaluate()
@@ -97,7 +134,7 @@ def minimize(
             ending = "overflow"
             break
         losses.append(point.fun)
-        norms.append(_norm(point.jac))
+        norms.append(point.norm)
         point = following
         if bar:
             bar.show(len(losses), point.fun)
@@ -109,20 +146,26 @@ def minimize(
     if bar:
         bar.show(len(losses), point.fun, last=True)
 
-    success = point.finite and ending != "overflow"
-    if success and gtol is not None:
-        success = problem.projected_gradient(point) <= gtol
-        ending = "gtol" if success else ending or "short"
-    if ending not in ("gtol", "overflow") and losses and problem.is_worse(point.fun, losses[0]):
-        success, ending = False, "worse"
+    wanted = " or ".join(name for name, tol in (("gtol", gtol), ("ftol", ftol)) if tol is not None)
+    if ending in (None, "callback"):
+        worse = losses and problem.is_worse(point.fun, losses[0])
+        ending = tolerance_met() or (
+            "worse" if worse else ending or ("short" if wanted else "maxiter")
+        )
+    status, message = ENDINGS[ending]
+    status = 0 if ending in ("maxiter", "callback") and not wanted else status
     return MinimizeResult(
         x=problem.as_tree(point.x),
         fun=point.fun,
         jac=problem.as_tree(point.jac),
         nit=len(losses),
-        success=success,
-        message=MESSAGES[ending or "maxiter"],
+        nfev=problem.evaluations,
+        njev=problem.evaluations,
+        success=status == 0,
+        status=status,
+        message=message.format(wanted),
         history={"fun": np.array(losses), "grad_norm": np.array(norms)},
+        optimizer=problem.optimizer,
     )
 
 
@@ -153,14 +196,6 @@ def _as_notifier(callback: Any) -> Callable[[Any, float], Any] | None:
     if wants_result:
         return lambda x, fun: callback(intermediate_result=MinimizeResult(x=x, fun=fun))
     return lambda x, fun: callback(x)
-
-
-def _norm(arrays: list[Array | None]) -> float:
-    wide = (
-        np.asarray(a, complex if a.dtype.kind == "c" else float) for a in arrays if a is not None
-    )
-    with np.errstate(over="ignore"):
-        return math.sqrt(sum(np.square(np.abs(a)).sum() for a in wide))
 
 
 class _Bar:

@@ -15,7 +15,7 @@ from ._io.archive import Path, write_archive
 from ._io.state_dict import contents_of, prepare_load, to_dict
 from ._kernels.scalars import Rule
 from ._members import Members
-from ._model.options import LearningRate, defaults_of
+from ._model.options import ByName, LearningRate, defaults_of
 from ._model.parameters import Parameters
 from ._result import StepResult
 
@@ -47,7 +47,7 @@ class Optimizer(Members):
             + [P(name, P.KEYWORD_ONLY, default=default) for name, default in keywords.items()]
         )
 
-    def __init__(self, params: Any, lr: LearningRate = 1e-3, **options: Any) -> None:
+    def __init__(self, params: Any, lr: ByName[LearningRate] = 1e-3, **options: Any) -> None:
         algorithm = algorithm_of(type(self))
         if algorithm is None:
             raise TypeError(
@@ -62,9 +62,9 @@ class Optimizer(Members):
     def step(self, grads: Any, *, grad_scale: Any = None, found_inf: Any = None) -> StepResult:
         """Update the parameters once.
 
-        `grads` mirrors `params`. A gradient may be `SparseRows`, or None to leave its parameter
-        alone. Gradients are divided by `grad_scale`, and a true `found_inf` skips the step; both
-        may be one-element arrays, on the device too. A call that raises has changed nothing.
+        `grads` mirrors `params`. A gradient may be `SparseRows`, a `Patch`, or None to leave its
+        parameter alone. Gradients are divided by `grad_scale`, and a true `found_inf` skips the
+        step; both may be one-element arrays, on the device too. A call that raises changes nothing.
         """
         return self._engine.step(grads, grad_scale, found_inf)
 

@@ -1,8 +1,8 @@
 """Single steps on buffers that the caller keeps, from Python or inside `@njit`.
 
 Each updates `param`, `exp_avg` and `exp_avg_sq` in place; `step` counts from 1. Compiled code can
-pass float32 and float64 arrays and the arguments up to `weight_decay`. Python can also pass
-device arrays, 16-bit and complex buffers, the options of the function's class, and:
+pass float32, float64 and complex arrays and the arguments up to `weight_decay`. Python can also
+pass device arrays, 16-bit buffers, the options of the function's class, and:
 
 - `grad_scale`, which divides the gradient, and `found_inf`, which skips the step if true;
 - `out=(param, exp_avg, exp_avg_sq)`, to write there and leave the inputs as they are;

@@ -27,8 +27,8 @@ from ._io.state_dict import Contents, Stored, contents_of, prepare_load, stored,
 from ._kernels.formats import compute_dtype, native
 from ._members import Members
 from ._model.gradients import as_found_inf, as_grad_scale
-from ._model.groups import name_members
-from ._model.options import OPTIONS
+from ._model.membership import name_members
+from ._model.options import changes_rows
 from ._model.parameters import Parameters
 from ._mpi.exchange import Exchange, cut, flat
 from ._mpi.shares import Concerted, Shares
@@ -105,7 +105,7 @@ class Sharded(Members):
         if self._summed[0] is not groups.options:
             merged = ({**group, **groups.settings} for group in groups.options)
             chosen = [
-                [g[name] for name in g if name in OPTIONS and OPTIONS[name].effect == "rows"]
+                [g[name] for name in g if name != "params" and changes_rows(name, g[name])]
                 for g in merged
             ]
             self._summed = groups.options, fingerprint(chosen)
@@ -171,10 +171,10 @@ class Sharded(Members):
         whole.check()
         gradients = check_gradients(leaves, slots, whole, self._territories, self._engine.target)
         for slot, gradient in zip(slots, gradients, strict=True):
-            if gradient.rows is not None:
+            if gradient.part is not None:
                 raise TypeError(
-                    f"the gradient of {whole.labels[slot]} is SparseRows, which Sharded does not "
-                    "support; pass a dense one"
+                    f"the gradient of {whole.labels[slot]} is a {type(leaves[slot]).__name__}, "
+                    "which Sharded does not support; pass a dense one"
                 )
         return {slot: flat(g.values.owner) for slot, g in zip(slots, gradients, strict=True)}
 

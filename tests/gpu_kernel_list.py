@@ -3,7 +3,7 @@
 from numba_optim._kernels import scalars
 from numba_optim._kernels.formats import Format
 from numba_optim._kernels.operands import OPERANDS
-from numba_optim._kernels.scalars import STOCHASTIC, STRIDED
+from numba_optim._kernels.scalars import MODULUS, STOCHASTIC, STRIDED
 from numba_optim._kernels.variant import Variant
 from numba_optim._targets.gpu import kernels
 
@@ -33,10 +33,14 @@ UPDATES = {
         master=F32,
         low=BOUND,
         high=F32,
+        max_abs=BOUND,
+        lr_scale=F32,
+        frozen=Format("bool"),
         number=I32,
         features=STRIDED - 1,
     ),
     "strided": variant(C64._replace(swapped=True), F64, C64, C64, features=STRIDED),
+    "complex": variant(*[C64] * 4, max_abs=BOUND, features=MODULUS),
     "outputs": variant(*[F64] * 4, **OUTPUTS),
 }
 KERNELS = {

@@ -9,7 +9,7 @@ import pytest
 from helpers import OPTIMIZERS, assert_close, bfloat16, bits, noise, snapshot
 from mpi4py import MPI
 
-from numba_optim import Adam, AdamW, CheckpointError, LossScaler, SparseRows
+from numba_optim import Adam, AdamW, CheckpointError, LossScaler, Patch, SparseRows
 from numba_optim._mpi import exchange
 from numba_optim.mpi import Sharded
 
@@ -232,6 +232,26 @@ def case_members_and_a_gradient_that_fits_only_once_unscaled():
     assert_close(opt.params, [-0.5] * 5, 1e-6)
     with pytest.warns(UserWarning, match="no effect"):
         opt.eps = 1.0
+
+
+def case_options_for_each_element_and_by_name():
+    by_name = {
+        "lr_scale": {"large": np.linspace(0, 2, 61)},
+        "frozen": {"col*": np.arange(7) % 2 == 0, "one": True},
+        "max_abs": {"complex": 0.5},
+        "complex_moment": "modulus",
+        "max_grad_norm": 3.0,
+    }
+    sharded, single = (
+        Sharded(AdamW, arrays(), lr=0.1, **by_name),
+        AdamW(arrays(), lr=0.1, **by_name),
+    )
+    for step in range(3):
+        sharded.step(gradients(step, RANK))
+        single.step(mean([gradients(step, rank) for rank in range(RANKS)]))
+    assert_alike(sharded, single)
+    with pytest.raises(TypeError, match="Patch"):
+        sharded.step({**arrays(), "large": Patch(0, noise(61))})
 
 
 def case_a_communicator_of_some_ranks():

@@ -22,6 +22,8 @@ class Reference:
         self.t = t = self.t + 1
 
         p, g = self.p[rows], np.array(grad, np.float64)
+        lr = np.broadcast_to(lr, self.p.shape)[rows]
+        before = [array.copy() for array in (self.p, self.m, self.v, self.peak)]
         if option("max_grad_value"):
             g = np.clip(g, -option("max_grad_value"), option("max_grad_value"))
         if option("maximize"):
@@ -62,3 +64,5 @@ class Reference:
         if high is not None:
             p = np.minimum(p, np.broadcast_to(high, self.p.shape)[rows])
         self.p[rows] = p
+        for array, old in zip((self.p, self.m, self.v, self.peak), before, strict=True):
+            np.copyto(array, old, where=option("frozen", False))

@@ -114,7 +114,7 @@ def test_check_fails_a_broken_kernel(target, tmp_path):
         ROOT / "numba_optim", tmp_path / "numba_optim", ignore=shutil.ignore_patterns("__pycache__")
     )
     rule = tmp_path / "numba_optim" / "_kernels" / "rule.py"
-    rule.write_text(rule.read_text("utf-8").replace("s.a * m /", "s.a * 1.01 * m /"), "utf-8")
+    rule.write_text(rule.read_text("utf-8").replace("= a * m /", "= a * 1.01 * m /"), "utf-8")
     done = run(
         sys.executable,
         "-c",

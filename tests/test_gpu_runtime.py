@@ -219,6 +219,7 @@ def test_a_freed_gradient_is_noticed(api):
     gc.collect()
     api.current_context().deallocations.clear()
     grad.buffer = None
+    gc.collect()
     api.current_context().deallocations.clear()
     with pytest.raises(ValueError, match="is freed"):
         opt.step(grad)

@@ -149,6 +149,7 @@ def test_the_public_names():
     assert public | {"__version__"} == set(numba_optim.__all__)
     assert public == {
         *("Optimizer", "Adam", "AdamW", "RAdam", "TransformersAdamW", "StepResult", "SparseRows"),
+        "Patch",
         *("LossScaler", "minimize", "available_targets", "TargetUnavailableError"),
         *("CheckpointError", "functional", "schedules"),
     }

@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 import scipy.optimize
@@ -204,3 +206,69 @@ def test_the_progress_bar_and_life_without_scipy():
     done = python(source)
     assert done.stdout == "5\n"
     assert "#] 5/5  loss 0.99" in done.stderr
+
+
+def test_status_counts_and_ftol():
+    calls = []
+    options = {"jac": gradient, "lr": 0.1}
+    result = minimize(lambda x: calls.append(0) or 1 + loss(x), np.zeros(3), ftol=1e-9, **options)
+    assert (result.success, result.status, "ftol" in result.message) == (True, 0, True)
+    assert result.nfev == result.njev == len(calls) == result.nit + 1 < 1000
+    assert (
+        np.ptp([result.fun, *result.history["fun"][-20:]])
+        <= 1e-9
+        < np.ptp(result.history["fun"][-21:])
+    )
+    short = minimize(loss, np.zeros(3), ftol=1e-9, maxiter=30, **options)
+    assert (short.success, short.status) == (False, 1)
+
+
+def test_resuming_is_exact_and_repeatable():
+    options = {"jac": gradient, "lr": lambda n: 1 / (n + 2), "bounds": (-1, 2), "betas": (0.5, 0.9)}
+    whole, part = (minimize(loss, np.zeros(3), maxiter=n, **options) for n in (12, 5))
+    for _ in range(2):
+        rest = minimize(loss, part.x, jac=gradient, maxiter=7, optimizer=part.optimizer)
+        assert bits([rest.x, rest.optimizer.steps]) == bits([whole.x, 12])
+    assert bits(pickle.loads(pickle.dumps(part)).x) == bits(part.x)
+    with pytest.raises(TypeError, match="lr cannot be passed"):
+        minimize(loss, part.x, jac=gradient, optimizer=part.optimizer, lr=1)
+    with pytest.raises(ValueError, match="other names or shapes"):
+        minimize(loss, np.zeros(2), jac=gradient, optimizer=part.optimizer)
+
+
+def test_names_frozen_elements_and_max_abs():
+    def both(x):
+        grads = {"v": gradient(x["v"]) * [1, np.nan, 1], "z": 2 * (x["z"] - (3 + 4j))}
+        return loss(x["v"]) + abs(x["z"] - (3 + 4j)) ** 2, grads
+
+    result = minimize(
+        both, {"v": np.zeros(3), "z": 0j}, jac=True, lr=0.05, gtol=1e-5, maxiter=5000,
+        bounds={"v": (None, 2)}, frozen={"v": [False, True, False]}, max_abs={"z": 1.0},
+        complex_moment="modulus",
+    )  # fmt: skip
+    assert result.success
+    assert_close([*result.x["v"], result.x["z"]], [1, 0, 2, 0.6 + 0.8j], 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("size", "make"),
+    [
+        (2, lambda: ((0, None), (4, None))),
+        (2, lambda: [np.array([0, 0.5]), np.array([4, 5])]),
+        (2, lambda: np.array([[0, 0.5], [4, 5]])),
+        (2, lambda: zip([0, 4], [0.5, 5], strict=True)),
+        (2, lambda: [(np.array([2.0]), None), (None, np.inf)]),
+        (3, lambda: [(0, 1)]),
+        (3, lambda: ((None, 0), (0, 0), (-np.inf, 2))),
+        (3, lambda: scipy.optimize.Bounds(0, [0.5, 1, 2])),
+        (1, lambda: [(2, 3)]),
+    ],
+)
+def test_through_scipy_bounds_mean_what_they_do_to_lbfgsb(size, make):
+    def solve(method, **more):
+        x0, args = np.zeros(size), (GOAL[:size],)
+        return scipy.optimize.minimize(
+            loss, x0, args, method, gradient, bounds=make(), tol=1e-9, **more
+        )
+
+    assert_close(solve(minimize, options={"lr": 0.1}).x, solve("L-BFGS-B").x, 1e-6)

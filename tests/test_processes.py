@@ -247,7 +247,7 @@ def test_the_cache_is_shared_reused_and_never_stale(install):
 
     rule = install / "numba_optim" / "_kernels" / "rule.py"
     times = rule.stat()
-    rule.write_text(rule.read_text("utf-8").replace("s.k * p - ", "s.k * p + "), "utf-8")
+    rule.write_text(rule.read_text("utf-8").replace("k * p - ", "k * p + "), "utf-8")
     os.utime(rule, ns=(times.st_atime_ns, times.st_mtime_ns))
     assert outcome() == ["1.0", "compiled"]
 

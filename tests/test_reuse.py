@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from helpers import OPTIMIZERS, bits, noise, snapshot
 
-from numba_optim import AdamW, SparseRows, schedules
+from numba_optim import AdamW, Patch, SparseRows, schedules
 
 SHAPES = {"matrix": (9, 70), "columns": (40, 3), "scalar": (), "double": (5, 4), "empty": (0, 2)}
 
@@ -34,6 +34,7 @@ def gradient(random, shape):
     if shape and shape[0]:
         rows = random.integers(-shape[0], shape[0], random.integers(12))
         kinds += [
+            lambda: Patch(np.s_[rows.size :: -2], values[rows.size :: -2]),
             lambda: SparseRows(rows, noise((rows.size, *shape[1:]))),
             lambda: SparseRows(rows.astype("i4"), noise((*shape[1:], rows.size), "f8").T),
         ]
@@ -52,6 +53,7 @@ EDITS = {
     "eps": [0.0, 0.1],
     "weight_decay": [0.0, 0.3],
     "lr_scale": [1.0, 0.5],
+    "frozen": [False, False, True],
     "maximize": [False, True],
     "bounds": [None, (-0.5, None), (-1.0, 1.0)],
     "max_grad_value": [None, 0.5],

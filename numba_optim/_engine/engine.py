@@ -5,16 +5,19 @@ import ctypes
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from .._guards import fork_safe_lock, uninterrupted
 from .._kernels.scalars import Group, Rule
 from .._model.groups import GroupOptions, Groups
-from .._model.options import OPTIONS, LearningRate, as_record, encode
+from .._model.options import OPTIONS, LearningRate, as_record, changes_rows, encode
 from .._model.parameters import Parameters
 from .._model.schedule import Programmable, rate
 from .._plan.plan import Plan
 from .._result import StepResult
 from .._targets.protocol import Target
 from .device_binder import DeviceBinder
+from .lending import Loan, Turnstile
 from .rows import plan_rows
 from .state import State
 from .tree_binder import TreeBinder
@@ -51,6 +54,7 @@ class Engine:
         self.plan.table.counts = self.state.counts.address
         binder = DeviceBinder if target.download else TreeBinder
         self.binder = binder(self.plan, target, parameters, self.state.arena)
+        self._turnstile: Turnstile | None = None  # once compiled code has held the optimizer
         self._dials: list[Dial] = []
         self._called: list[tuple[LearningRate, list[Group]]] = []  # schedules that Python evaluates
         self._programs: list[object] = []
@@ -63,11 +67,34 @@ class Engine:
     @contextlib.contextmanager
     def exclusive(self) -> Iterator[None]:
         """Keep other threads and signal handlers away, while the state is read or written whole."""
-        with self.lock, uninterrupted():
+        with self.lock, uninterrupted(), contextlib.ExitStack() as stack:
+            if self._turnstile and self._turnstile.loans:
+                self._turnstile.enter()
+                stack.callback(self._turnstile.leave)
             yield
+
+    def lend(self, owner: object) -> Loan:
+        with self.exclusive():
+            self.refuse_lending()
+            self.parameters.check()
+            self._turnstile = self._turnstile or Turnstile(self.binder.binding)
+            return Loan(owner, self, self._turnstile)
+
+    def refuse_lending(self) -> None:
+        if not self.binder.binding.run:
+            raise TypeError("compiled code can step only a plain optimizer whose target is 'cpu'")
+        self.refresh()
+        for schedule, _ in self._called:
+            raise TypeError(
+                f"lr is {schedule!r}, which compiled code cannot call; use a number or one of "
+                "numba_optim.schedules"
+            )
 
     def step(self, grads: object, grad_scale: object, found_inf: object) -> StepResult:
         with self.lock:
+            if self._turnstile and self._turnstile.loans and not self._turnstile.depth:
+                with self.exclusive():
+                    return self.step(grads, grad_scale, found_inf)
             self.refresh()
             for schedule, records in self._called:
                 lr = rate(schedule, self.target.steps_completed(self.state.counts))
@@ -80,7 +107,8 @@ class Engine:
         for name, label, public, adopted, record in self._dials:
             value = public.get(name, adopted[name])
             if value is not adopted[name] and not callable(value):
-                value = OPTIONS[name].parse(value, label)
+                if type(value := OPTIONS[name].parse(value, label)) is np.ndarray:
+                    continue
                 encode(record, name, value)
                 adopted[name] = public[name] = value  # last, so that an interruption loses nothing
         groups = self.groups
@@ -103,7 +131,9 @@ class Engine:
         for number, (new, old) in enumerate(zip(options, groups.options, strict=True)):
             whole, before = {**new, **settings}, {**old, **groups.settings}
             changed = [name for name in OPTIONS if whole.get(name) is not before.get(name)]
-            if anew or any(OPTIONS[name].effect == "rows" for name in changed):
+            if anew or any(
+                changes_rows(name, each[name]) for name in changed for each in (whole, before)
+            ):
                 rows += plan_rows(number, whole, self.parameters, self.state, self.target)
             turned += [(number, name) for name in changed if _is_dial(name, whole)]
             records.append(as_record(whole))
@@ -125,8 +155,10 @@ class Engine:
             if (plan.groups[number].here, name) in kept and _is_dial(name, group)
         ]  # fmt: skip
 
-        @uninterrupted()
+        @self.exclusive()
         def adopt() -> None:
+            if self._turnstile:
+                self._turnstile.gate.needs_python = bool(called)
             plan.table.ticket += 1
             for row in rows:
                 plan.place(*row)
@@ -152,4 +184,8 @@ def _is_dial(name: str, group: GroupOptions) -> bool:
     """Whether an option can change with no check but its own parser's."""
     option = OPTIONS[name]
     plain = option.effect == "number" and option.scope == "group"
-    return plain and name != "max_group_norm" and not callable(group[name])
+    return (
+        plain
+        and name != "max_group_norm"
+        and not (callable(group[name]) or changes_rows(name, group[name]))
+    )

@@ -11,7 +11,7 @@ from .._base.arrays import View, writable_view
 from .._base.overlap import Territory
 from .._base.values import beta, non_negative, whole_number
 from .._errors import warn
-from .._gradients import SparseRows
+from .._gradients import Patch, SparseRows
 from .._guards import let_through
 from .._kernels.operands import OPERANDS
 from .._kernels.scalars import Rule
@@ -134,10 +134,10 @@ class Function:
             )
             self._mode = COARSE_IS_KNOWN
         binder = self._binder_for(views)
-        if grad is None or isinstance(grad, SparseRows):
+        if grad is None or isinstance(grad, SparseRows | Patch):
             raise TypeError(
                 f"grad is {type(grad).__name__}; {self._name} takes a dense array, "
-                "the classes take both"
+                "and only the classes take others"
             )
         views["grad"] = as_gradient(grad, views["param"], "param", binder.target.download).values
         binder.target.refuse_strangers({"grad": views["grad"]})

@@ -15,7 +15,7 @@ from numba.extending import overload
 
 from .._base.arrays import Array
 from .._kernels import decide
-from .._kernels.formats import Format
+from .._kernels.formats import COMPLEX_PARTS, Format
 from .._kernels.jit import Type, rename, specialised
 from .._kernels.operands import EXP_AVG, EXP_AVG_SQ, GRAD, PARAM
 from .._kernels.records import accessor, clear, on_stack
@@ -36,10 +36,15 @@ MISSHAPEN, OVERLAPPING = 1, 2
 
 def _check_types(arrays: dict[str, Type], step: Type) -> None:
     for name, array in arrays.items():
-        if not isinstance(array, types.Array) or array.dtype not in (types.float32, float64):
+        if not isinstance(array, types.Array) or not isinstance(
+            array.dtype, types.Float | types.Complex
+        ):
             raise errors.TypingError(
-                f"{name} is {array}; compiled code takes float32 or float64 arrays"
+                f"{name} is {array}; compiled code takes float32 or float64 arrays, or complex ones"
             )
+        is_complex, wanted = (isinstance(a.dtype, types.Complex) for a in (array, arrays["param"]))
+        if is_complex != wanted and (is_complex or name != "grad"):
+            raise errors.TypingError(f"{name} is {array}; it must be real or complex as param is")
         if name != "grad" and not array.mutable:
             raise errors.TypingError(f"{name} is read-only; pass a writable copy")
     if not isinstance(step, types.Integer):
@@ -91,7 +96,10 @@ def allow_in_njit(function: Callable[..., None], rule: Rule, decoupled: bool, de
 @functools.cache
 def _make_run(arrays: tuple[Type, ...], rule: Rule, decoupled: bool) -> Callable[..., int]:
     operands = (PARAM, GRAD, EXP_AVG, EXP_AVG_SQ)
-    formats = {k: Format(array.dtype.name) for k, array in zip(operands, arrays, strict=True)}
+    formats = {
+        k: Format(COMPLEX_PARTS.get(a.dtype.name, a.dtype.name), a.dtype.name in COMPLEX_PARTS)
+        for k, a in zip(operands, arrays, strict=True)
+    }
     # The options are not known until it runs, so compile in what any value could need.
     variant = Variant.of(formats, NO_EPS | L2 * (not decoupled))
     update: Callable[..., int] = specialised(variant)(update_source(variant))

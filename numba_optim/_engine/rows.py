@@ -7,7 +7,7 @@ import numpy as np
 
 from .._base.arrays import Array, View, dense_strides, host_view
 from .._kernels.formats import DType
-from .._kernels.operands import EXP_AVG, EXP_AVG_SQ, MASTER, NUMBER, PARAM
+from .._kernels.operands import EXP_AVG, EXP_AVG_SQ, HIGH, LOW, MASTER, MAX_ABS, NUMBER, PARAM
 from .._model.groups import GroupOptions
 from .._model.options import OPTIONS
 from .._model.parameters import Parameters
@@ -39,6 +39,14 @@ def plan_rows(
             constants[param.dtype] = _constants(group, param.dtype, parameters.labels[slot])
         for option, operand, values in constants[param.dtype]:
             operands[operand] = _upload(parameters.fit(slot, values, option), target, uploads)
+        for side, sign in ((LOW, 1), (HIGH, -1)):
+            if side in operands and MAX_ABS in operands:
+                found = {operand: values for _, operand, values in constants[param.dtype]}
+                if (sign * found[side] > found[MAX_ABS]).any():
+                    raise ValueError(
+                        f"no value of {parameters.labels[slot]} meets both its bounds and its "
+                        "max_abs; widen one"
+                    )
         rounded = (EXP_AVG, EXP_AVG_SQ, MASTER if MASTER in operands else PARAM)
         if group["stochastic_rounding"] and any(operands[k].dtype.itemsize == 2 for k in rounded):
             # In C order and by name, so that neither the layout nor the tree's order matters.

@@ -1,5 +1,6 @@
 """Python's half of binding a tree of gradients: conversions, and the errors."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,13 +11,13 @@ from .._base.overlap import Territory
 from .._base.trees import match
 from .._base.values import non_negative
 from .._errors import warn
-from .._gradients import SparseRows
+from .._gradients import Patch, SparseRows
 from .._model.gradients import Gradient, as_gradient
 from .._model.parameters import Parameters
 from .._plan.binding import AS_LEAVES, OTHER_PARAMS, OTHER_TREE, PARAMS_CHECKED
 from .._plan.describe import REJECTED, Described, described, learn
 from .._plan.plan import Plan
-from .._plan.tree_binding import Tree, Watched, bind_tree, lay_out
+from .._plan.tree_binding import REJECTION, Tree, Watched, bind_tree, lay_out
 from .._targets.protocol import Target
 from .binder import Binder
 
@@ -28,7 +29,7 @@ class TreeBinder(Binder):
         self.parameters, self._tree = parameters, Tree()
         super().__init__(plan, target, bind_tree, self._tree.here)
         self._territories = parameters.territory, Territory({"the optimizer's state": state})
-        self._warned = False
+        self.warned = False
 
         views = [*parameters.views, *(view for _, view in parameters.bases.values())]
         watched = (Watched * len(views))(*[Watched(id(v.owner), v.address, v.size) for v in views])
@@ -44,8 +45,8 @@ class TreeBinder(Binder):
         self._alive = watched, spans, lay_out(parameters.root, self._tree)
 
     def on_overflow(self) -> None:
-        if not self._warned and not self.plan.groups[0].skip_nonfinite:
-            self._warned = True
+        if not self.warned and not self.plan.groups[0].skip_nonfinite:
+            self.warned = True
             warn(
                 "a step was skipped because the gradient norm is not finite, and later ones will "
                 "be skipped silently; check StepResult.skipped, or pass skip_nonfinite=True",
@@ -65,7 +66,9 @@ class TreeBinder(Binder):
                 if group.schedule:
                     non_negative(group.lr, f"lr({self.plan.steps()})")
                 non_negative(group.lr * group.lr_scale, "lr times lr_scale")
-        slots = [item for item in held[len(leaves) :] if type(item) is int]
+        slots = sorted(
+            {slot for slot, mark in itertools.pairwise(held[len(leaves) :]) if mark is REJECTION}
+        )
         for slot, gradient in zip(slots, self.checked(leaves, slots), strict=True):
             leaves[slot] = for_binding(gradient)
         return leaves, mode | AS_LEAVES
@@ -86,10 +89,14 @@ def check_gradients(
     for slot in slots:
         leaf, param, label = leaves[slot], parameters.views[slot], parameters.labels[slot]
         gradient = as_gradient(_undescribed(leaf), param, label, target.download)
-        for part in (leaf.indices, leaf.values) if isinstance(leaf, SparseRows) else (leaf,):
-            learn(part)
+        learn(leaf.values if isinstance(leaf, SparseRows | Patch) else leaf)
+        if isinstance(leaf, SparseRows):
+            learn(leaf.indices)
         gradients.append(gradient)
-        if gradient.rows is not None or not gradient.values.same_elements(param):
+        own: View | None = param if gradient.part is None else None
+        if isinstance(gradient.part, tuple) and not param.on_device:
+            own = host_view(np.asarray(param.owner)[*gradient.part, ...])
+        if own is None or not gradient.values.same_elements(own):
             readers[f"the gradient of {label}"] = gradient.values
     for territory in territories:
         territory.refuse_overlap(readers.items())
@@ -98,13 +105,15 @@ def check_gradients(
 
 
 def _undescribed(leaf: object) -> object:
-    values = leaf.values if isinstance(leaf, SparseRows) else leaf
+    values = leaf.values if isinstance(leaf, SparseRows | Patch) else leaf
     if not isinstance(values, Described):
         return leaf
     assert not values.trusted, "compiled code has rejected what Python passed"
     return values.view
 
 
-def for_binding(gradient: Gradient) -> Described | SparseRows:
+def for_binding(gradient: Gradient) -> Described | SparseRows | Patch:
     values = described(gradient.values, trusted=True)
-    return values if gradient.rows is None else SparseRows(gradient.rows, values)
+    if gradient.part is None:
+        return values
+    return (Patch if isinstance(gradient.part, tuple) else SparseRows)(gradient.part, values)

@@ -10,6 +10,7 @@ import numpy as np
 from .._base.arrays import Array
 from .._errors import CheckpointError
 from .._kernels.formats import native
+from .._model.options import OPTIONS
 from .archive import Archive, Path, open_archive
 from .state_dict import Contents, Stored, check_array, check_origin, same_keys, summary
 
@@ -31,16 +32,20 @@ def _arrays(contents: Contents) -> Iterator[tuple[str, str, Stored]]:
 def members(contents: Contents) -> Iterator[tuple[str, Array]]:
     """The file's arrays by name, each one read only when its turn comes."""
     meta = summary(contents)
-    bounds = {}
+    arrays = {}  # those among the options
     for number, group in enumerate(meta["param_groups"]):
+        for option, value in group.items():
+            if isinstance(value, np.ndarray):
+                group[option] = f"{option}/{number}"
+                arrays[group[option]] = value
         if group["bounds"]:
             sides = [f"bounds/{number}/{side}" for side in SIDES]
             given = dict(zip(sides, group["bounds"], strict=True))
-            bounds.update({side: np.asarray(b) for side, b in given.items() if b is not None})
-            group["bounds"] = [side if side in bounds else None for side in sides]
+            arrays.update({side: np.asarray(b) for side, b in given.items() if b is not None})
+            group["bounds"] = [side if side in arrays else None for side in sides]
     meta["dtypes"] = {_member(entry, name): s.dtype.name for entry, name, s in _arrays(contents)}
     yield META, np.frombuffer(json.dumps(meta).encode(), np.uint8)
-    yield from bounds.items()
+    yield from arrays.items()
     for entry, name, place in _arrays(contents):
         values = place.read()
         if place.dtype.name == "bfloat16":  # which the .npy format cannot name
@@ -64,8 +69,16 @@ def read(contents: Contents, path: Path) -> tuple[dict[str, Any], dict[str, Arra
 
         largest = 8 * max(np.prod(place.shape, dtype=int) for place in contents.params.values())
         for group in saved["param_groups"]:
+            limit = max(archive.size, int(largest))
+            for option, value in group.items():
+                if (
+                    isinstance(value, str)
+                    and option in OPTIONS
+                    and OPTIONS[option].operands
+                    and option != "bounds"
+                ):
+                    group[option] = archive.read(value, limit)
             if group["bounds"] is not None:
-                limit = max(archive.size, int(largest))
                 group["bounds"] = [side and archive.read(side, limit) for side in group["bounds"]]
         params = {}
         for member, (entry, name, place) in wanted.items():

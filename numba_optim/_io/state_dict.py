@@ -59,12 +59,7 @@ def summary(contents: Contents) -> dict[str, Any]:
     engine.refresh()
     steps, *counts = engine.target.read(engine.state.counts).tolist()
     groups = [
-        {
-            **group,
-            "params": list(group["params"]),
-            "lr": None if callable(group["lr"]) else group["lr"],
-            "bounds": group["bounds"] and tuple(_copy(bound) for bound in group["bounds"]),
-        }
+        {name: None if callable(value) else _copy(value) for name, value in group.items()}
         for group in engine.groups.options
     ]
     groups[0].update(engine.groups.settings)
@@ -79,8 +74,10 @@ def summary(contents: Contents) -> dict[str, Any]:
     }
 
 
-def _copy(bound: Any) -> Any:
-    return bound.copy() if isinstance(bound, np.ndarray) else bound
+def _copy(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(_copy, value))
+    return value.copy() if isinstance(value, np.ndarray | list) else value
 
 
 def to_dict(contents: Contents) -> dict[str, Any]:

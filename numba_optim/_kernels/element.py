@@ -11,10 +11,10 @@ from . import operands as op
 from .formats import Format
 from .halves import LARGEST_HALF, SMALLEST_HALF, random_bits, step_key
 from .jit import specialised
-from .lanes import Lanes, cast, imaginary, magnitude, where
+from .lanes import Lanes, cast, imaginary, like, magnitude, where
 from .memory import At, Machine, numberer
-from .rule import clamp, descend, flush, moments
-from .scalars import CLIP, CONJUGATE, L2, NO_EPS, STOCHASTIC, STRIDED, Scalars
+from .rule import clamp, descend, flush, moments, moments_of_modulus, within_modulus
+from .scalars import CLIP, CONJUGATE, L2, MODULUS, NO_EPS, STOCHASTIC, STRIDED, Scalars
 from .storage import codec
 from .table import Row, Table
 from .variant import Variant
@@ -58,7 +58,12 @@ def make_update(variant: Variant, machine: Machine) -> Update:
     l2, clip, conjugate, stochastic, no_eps = variant.does(L2, CLIP, CONJUGATE, STOCHASTIC, NO_EPS)
     amsgrad, master, has_low, has_high = variant.has(op.MAX_EXP_AVG_SQ, op.MASTER, op.LOW, op.HIGH)
     has_out, has_half_out = variant.has(op.PARAM_OUT, op.HALF_OUT)
-    real_gradient = machine.parts == 2 and not variant.format(op.GRAD).complex
+    has_max_abs, has_rate, has_frozen = variant.has(op.MAX_ABS, op.RATE, op.FROZEN)
+    is_complex, average_up = (
+        machine.parts == 2,
+        moments_of_modulus if variant.features & MODULUS else moments,
+    )
+    real_gradient = is_complex and not variant.format(op.GRAD).complex
     # Such a gradient may be too large for float32 until it has been unscaled or clipped.
     wide_gradient = clip and real == float32 and variant.format(op.GRAD).name == "float64"
 
@@ -69,6 +74,8 @@ def make_update(variant: Variant, machine: Machine) -> Update:
             op.PARAM, op.EXP_AVG, op.EXP_AVG_SQ, op.MAX_EXP_AVG_SQ, op.MASTER, op.LOW, op.HIGH,
         )
     )  # fmt: skip
+    read_max_abs, read_rate = (variant.reader(k, machine) for k in (op.MAX_ABS, op.RATE))
+    read_frozen = variant.reader(op.FROZEN, machine, uint32)
     new_m = op.EXP_AVG_OUT if has_out else op.EXP_AVG
     write_p = variant.writer(
         op.PARAM_OUT if has_out else op.PARAM, machine, stochastic and not master
@@ -84,7 +91,7 @@ def make_update(variant: Variant, machine: Machine) -> Update:
     # Where several elements of a strided row are taken at once, their numbers come as a list.
     listed = variant.features & STRIDED and machine.elements > 1
     number = variant.reader(op.NUMBER, machine, uint32) if listed else numberer(machine)
-    smallest_normal = float(np.finfo(real.name).tiny)
+    smallest_normal, epsilon = float(np.finfo(real.name).tiny), float(np.finfo(real.name).eps)
 
     @specialised(variant, machine)
     def update(at: At, turn: Turn) -> None:
@@ -108,7 +115,7 @@ def make_update(variant: Variant, machine: Machine) -> Update:
         if l2:
             g = g + s.l2 * old_p
 
-        m, v = moments(g, old_m, old_v, s)
+        m, v = average_up(g, old_m, old_v, s)
         push, peak = m, v
         if coarse_m:
             # What rounding takes from m would have moved the parameter later. Move it now.
@@ -117,12 +124,25 @@ def make_update(variant: Variant, machine: Machine) -> Update:
         if amsgrad:
             old_peak = read_peak(at)
             peak = where(old_peak > v, old_peak, v)
-        p = descend(old_p, push, peak, s, no_eps)
+        if has_rate:
+            rate = read_rate(at)
+            k, a = like(g, 1) - rate * s.decay, rate * s.pace * (1 - rate * s.late_decay)
+        else:
+            k, a = like(g, s.k), like(g, s.a)
+        p = descend(old_p, push, peak, k, a, s, no_eps)
         m, v = flush(g, m, v, smallest_normal)  # only now, so that the square root need not wait
+        if has_max_abs:
+            most = read_max_abs(at)
+            p = within_modulus(p, most, epsilon) if is_complex else clamp(p, most * -1, most)
         if has_low:
             p = clamp(p, read_low(at), p)
         if has_high:
             p = clamp(p, p, read_high(at))
+        if has_frozen:
+            frozen = read_frozen(at) > 0
+            p, m, v = where(frozen, old_p, p), where(frozen, old_m, m), where(frozen, old_v, v)
+            if amsgrad:
+                peak = where(frozen, old_peak, peak)
         if copies:
             skipped = turn.skipped
             p, m, v = where(skipped, old_p, p), where(skipped, old_m, m), where(skipped, old_v, v)
@@ -174,12 +194,15 @@ def make_measure(variant: Variant, machine: Machine, norm: bool) -> Callable[[At
     real, wide_gradient = variant.real, variant.format(op.GRAD).name == "float64"
     read_g = variant.reader(op.GRAD, machine, float64 if wide_gradient else real)
     real_gradient = machine.parts == 2 and not variant.format(op.GRAD).complex
+    (has_frozen,), read_frozen = variant.has(op.FROZEN), variant.reader(op.FROZEN, machine, uint32)
 
     @specialised(variant, machine, norm)
     def measure(at: At, unscale: float) -> Lanes:
         g = read_g(at)
         if real_gradient:
             g = where(imaginary(g), 0, g)
+        if has_frozen:
+            g = where(read_frozen(at) > 0, 0, g)
         wide = cast(g, float64) * unscale
         return wide * wide if norm else cast(cast(wide, real) * 0, float64)
 

@@ -27,7 +27,7 @@ class Lanes(types.Type):
 
         def __add__(self, other: "Lanes | float") -> "Lanes": ...
 
-        __radd__ = __sub__ = __mul__ = __rmul__ = __xor__ = __rshift__ = __add__
+        __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __xor__ = __rshift__ = __add__
 
     @property
     def llvm(self) -> Any:
@@ -194,6 +194,13 @@ def imaginary(x: Type) -> tuple[Signature, object]:
     """True in the lanes that hold the imaginary parts of complex numbers."""
     result = Lanes(types.boolean, x.width)
     return result(x), lambda *_: result.llvm([k % 2 for k in range(x.width)])
+
+
+@intrinsic
+def other_part(x: Type) -> tuple[Signature, object]:
+    """Swap the real and the imaginary part of each complex number."""
+    order = ir.VectorType(ir.IntType(32), x.width)([k ^ 1 for k in range(x.width)])
+    return x(x), lambda context, builder, _, args: builder.shuffle_vector(args[0], args[0], order)
 
 
 def zeros(lanes: Lanes) -> Any:

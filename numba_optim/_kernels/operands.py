@@ -65,6 +65,9 @@ MAX_EXP_AVG_SQ = _declare("max_exp_avg_sq", "updated", _moment(1, needs="amsgrad
 MASTER = _declare("master", "updated", _master, starts_as_param=True)
 LOW = _declare("low", "read")
 HIGH = _declare("high", "read")
+MAX_ABS = _declare("max_abs", "read")
+RATE = _declare("lr_scale", "read")
+FROZEN = _declare("frozen", "measured")
 # With these three, a functional step leaves the parameter and the moments as they are.
 PARAM_OUT = _declare("out[0]", "written")
 EXP_AVG_OUT = _declare("out[1]", "written")

@@ -6,7 +6,7 @@ The arguments are `Lanes` of float32 or float64, and `s` holds the step's `Scala
 """
 
 from .jit import jitable
-from .lanes import Lanes, like, magnitude, sqrt, where
+from .lanes import Lanes, like, magnitude, other_part, sqrt, where
 from .scalars import Scalars
 
 
@@ -16,11 +16,28 @@ def moments(g: Lanes, m: Lanes, v: Lanes, s: Scalars) -> tuple[Lanes, Lanes]:
 
 
 @jitable
-def descend(p: Lanes, m: Lanes, v: Lanes, s: Scalars, no_eps: bool) -> Lanes:
+def moments_of_modulus(g: Lanes, m: Lanes, v: Lanes, s: Scalars) -> tuple[Lanes, Lanes]:
+    square = g * s.gain2 * g
+    return m * s.beta1 + g * s.gain1, v * s.beta2 + (square + other_part(square))
+
+
+@jitable
+def descend(p: Lanes, m: Lanes, v: Lanes, k: Lanes, a: Lanes, s: Scalars, no_eps: bool) -> Lanes:
     # c = 0 switches v off, and must do so even if v has overflowed.
     denominator = s.c * where(s.c > 0, sqrt(v), 0) + s.e
-    move = s.a * m / denominator
-    return s.k * p - (where(denominator == 0, 0, move) if no_eps else move)
+    move = a * m / denominator
+    return k * p - (where(denominator == 0, 0, move) if no_eps else move)
+
+
+@jitable
+def within_modulus(z: Lanes, most: Lanes, epsilon: float) -> Lanes:
+    """Scale complex numbers back, by so much more that no rounding here can leave them outside."""
+    size = magnitude(z)
+    larger = where(size > other_part(size), size, other_part(size))
+    unit = z / larger  # whose square cannot overflow
+    length = sqrt(unit * unit + other_part(unit * unit))
+    outside = larger * length > most * (1.0 - 2.0 * epsilon)
+    return where(outside, unit * (most * (1.0 - 3.0 * epsilon) / length), z)
 
 
 @jitable

@@ -24,6 +24,7 @@ class Group(Record):
     correct_bias: float
     maximize: float
     conjugate_grad: float
+    modulus: float
     max_grad_value: float
     max_group_norm: float
     max_grad_norm: float
@@ -35,7 +36,7 @@ class Group(Record):
 
 
 # What changes a kernel's code. A feature that is off is compiled out.
-L2, CLIP, CONJUGATE, STOCHASTIC, NO_EPS, STRIDED = (1 << bit for bit in range(6))
+L2, CLIP, CONJUGATE, MODULUS, STOCHASTIC, NO_EPS, STRIDED = (1 << bit for bit in range(7))
 
 
 @jitable
@@ -44,6 +45,7 @@ def features_of(h: Group, unscales: bool) -> int:
         L2 * (h.weight_decay > 0.0 and h.decoupled_weight_decay == 0.0)
         | CLIP * (unscales or h.max_grad_value + h.max_group_norm + h.max_grad_norm > 0.0)
         | CONJUGATE * (h.conjugate_grad > 0.0)
+        | MODULUS * (h.modulus > 0.0)
         | STOCHASTIC * (h.stochastic_rounding > 0.0)
         | NO_EPS * (h.eps < 2.0**-126)  # the denominator could be zero
     )
@@ -64,17 +66,19 @@ class Scalars(NamedTuple):
     a: float
     c: float
     e: float
+    # With a rate r for each element, k = 1 − r·decay and a = r·pace·(1 − r·late_decay).
+    decay: float
+    pace: float
+    late_decay: float
     carry: float  # how many steps' worth of movement a part of m has yet to give
 
 
-# (options, lr, t, 1 − β1^t, 1 − β2^t, k) -> (a, c, e)
-Rule = Callable[[Group, float, int, float, float, float], tuple[float, float, float]]
+# (options, lr, t, 1 − β1^t, 1 − β2^t) -> (a, c, e)
+Rule = Callable[[Group, float, int, float, float], tuple[float, float, float]]
 
 
 @jitable
-def adam(
-    h: Group, lr: float, t: int, bc1: float, bc2: float, k: float
-) -> tuple[float, float, float]:
+def adam(h: Group, lr: float, t: int, bc1: float, bc2: float) -> tuple[float, float, float]:
     root = math.sqrt(bc2)
     if h.raw_eps > 0.0:
         return lr * root / bc1, 1.0, h.eps
@@ -82,21 +86,19 @@ def adam(
 
 
 @jitable
-def radam(
-    h: Group, lr: float, t: int, bc1: float, bc2: float, k: float
-) -> tuple[float, float, float]:
+def radam(h: Group, lr: float, t: int, bc1: float, bc2: float) -> tuple[float, float, float]:
     limit = 2.0 / (1.0 - h.beta2) - 1.0
     rho = limit - 2.0 * t * (1.0 - bc2) / bc2
     if rho <= 5.0:
         return lr / bc1, 0.0, 1.0
     r = math.sqrt((rho - 4.0) * (rho - 2.0) * limit / ((limit - 4.0) * (limit - 2.0) * rho))
-    a, c, e = adam(h, lr, t, bc1, bc2, k)
+    a, c, e = adam(h, lr, t, bc1, bc2)
     return r * a, c, e
 
 
 @jitable
 def transformers_adamw(
-    h: Group, lr: float, t: int, bc1: float, bc2: float, k: float
+    h: Group, lr: float, t: int, bc1: float, bc2: float
 ) -> tuple[float, float, float]:
     if h.step_size >= 0.0:
         size = h.step_size
@@ -104,12 +106,13 @@ def transformers_adamw(
         size = lr * math.sqrt(bc2) / bc1
     else:
         size = lr
-    return k * size, 1.0, h.eps
+    return size, 1.0, h.eps
 
 
 @functools.cache
 def make_scalars(rule: Rule) -> Callable[[Group, int, float], Scalars]:
     """Complete an algorithm's rule with what all of them share."""
+    decays_late = rule is transformers_adamw  # after the update, so that k multiplies it too
 
     @specialised(rule.__name__)
     def scalars(h: Group, t: int, scale: float) -> Scalars:
@@ -118,20 +121,22 @@ def make_scalars(rule: Rule) -> Callable[[Group, int, float], Scalars]:
         bc1 = bc2 = 0.0
         square1, square2, bits = 1.0 - h.beta1, 1.0 - h.beta2, t
         while bits > 0:
-            if bits & 1 == 1:
-                bc1 += square1 * (1.0 - bc1)
-                bc2 += square2 * (1.0 - bc2)
+            taken = 1.0 * (bits & 1)  # a branch here would be mispredicted half the time
+            bc1 += taken * square1 * (1.0 - bc1)
+            bc2 += taken * square2 * (1.0 - bc2)
             square1 += square1 * (1.0 - square1)
             square2 += square2 * (1.0 - square2)
             bits >>= 1
         lr, decoupled_decay = h.lr * h.lr_scale, h.decoupled_weight_decay * h.weight_decay
         k = 1.0 - lr * decoupled_decay
-        a, c, e = rule(h, lr, t, bc1, bc2, k)
+        pace, c, e = rule(h, lr, t, bc1, bc2)
         rescale = 2.0**-100 if scale < 2.0**-100 else 2.0**100 if scale > 2.0**100 else 1.0
+        max_value = h.max_grad_value if h.max_grad_value > 0.0 else math.inf
+        a = k * pace if decays_late else pace
         return Scalars(
             scale=(1.0 - 2.0 * h.maximize) * scale / rescale,
             rescale=rescale,
-            max_value=h.max_grad_value if h.max_grad_value > 0.0 else math.inf,
+            max_value=max_value,
             l2=h.weight_decay - decoupled_decay,
             beta1=h.beta1,
             gain1=1.0 - h.beta1,
@@ -141,6 +146,9 @@ def make_scalars(rule: Rule) -> Callable[[Group, int, float], Scalars]:
             a=a,
             c=c,
             e=e,
+            decay=lr * decoupled_decay,
+            pace=pace,
+            late_decay=lr * decoupled_decay * decays_late,
             carry=bc1 / (1.0 - h.beta1) - 1.0,
         )
 

@@ -30,7 +30,7 @@ def codec(name: str, machine: Machine) -> Codec:
 
 @functools.cache
 def make_read(operand: int, stored: Format, real: Type, machine: Machine) -> Read:
-    if stored.bytes > 2:
+    if stored.bytes != 2:
         return loader(operand, stored, real, machine)
     load, decode = loader(operand, stored, uint32, machine), codec(stored.name, machine).decode
 

@@ -9,7 +9,7 @@ from .formats import Format
 from .jit import Type
 from .memory import Machine, Read, Write
 from .operands import COUNT, GRAD, MEASURED, NUMBER, OUTPUTS, PARAM
-from .scalars import CONJUGATE, STOCHASTIC, STRIDED
+from .scalars import CONJUGATE, MODULUS, STOCHASTIC, STRIDED
 from .storage import make_read, make_write
 from .table import Row
 
@@ -25,6 +25,8 @@ class Variant(NamedTuple):
         """Without the features that these formats give nothing to do."""
         if not formats[GRAD].complex:
             features &= ~CONJUGATE
+        if not formats[PARAM].complex:
+            features &= ~MODULUS
         if NUMBER not in formats:
             features &= ~STOCHASTIC
         return cls(tuple(map(formats.get, range(COUNT))), features)

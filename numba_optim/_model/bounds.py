@@ -16,6 +16,15 @@ def unit_of(value: object) -> object:
     return getattr(value, "unit", getattr(value, "units", None)) if hasattr(value, "to") else None
 
 
+def _sides(value: Any, name: str) -> tuple[Any, Any]:
+    if hasattr(value, "lb") and hasattr(value, "ub"):  # SciPy's, which makes a number an array
+        value = [
+            side.ravel()[0] if side.size == 1 else side
+            for side in map(np.asanyarray, (value.lb, value.ub))
+        ]
+    return pair(value, name, "(low, high)")
+
+
 def _magnitude(side: Any, unit: object, name: str) -> object:
     if unit_of(side) is None:
         return side
@@ -32,7 +41,7 @@ def adapt_bounds(value: Any, members: list[Any], name: str) -> object:
     """Bring bounds into their parameters' unit, and warn if they can be read in two ways."""
     if value is None or not members:
         return value
-    sides = pair(value, name, "(low, high)")
+    sides = _sides(value, name)
     per_element = isinstance(value, list) and all(isinstance(side, tuple) for side in sides)
     if per_element and any(tuple(member.shape) == (2,) for member in members):
         warn(
@@ -69,7 +78,7 @@ def _bound(value: Any, name: str) -> float | Array | None:
 def parse_bounds(value: Any, name: str) -> tuple[Any, Any] | None:
     if value is None:
         return None
-    sides = pair(value, name, "(low, high)")
+    sides = _sides(value, name)
     unit = next((unit for unit in map(unit_of, sides) if unit is not None), None)
     low, high = (_bound(_magnitude(side, unit, name), name) for side in sides)
     if low is None or high is None:

@@ -1,6 +1,8 @@
 """Turning whatever the user passes as a gradient into something that the kernels can read."""
 
+import itertools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,16 +10,17 @@ import numpy as np
 
 from .._base import tensors
 from .._base.arrays import Array, View, hides_elements, host_view, view_of
-from .._gradients import SparseRows
+from .._gradients import Patch, SparseRows
 from .._guards import let_through
 from .._kernels.formats import compute_dtype, is_floating
 
 Download = Callable[[View], Array]
+Index = tuple[int | slice, ...]  # with an item for each axis
 
 
 class Gradient(NamedTuple):
     values: View
-    rows: Array | None = None  # for a sparse gradient
+    part: Array | Index | None = None  # sparse rows' numbers, or a patch's index
 
 
 def as_gradient(given: object, param: View, label: str, download: Download | None) -> Gradient:
@@ -25,6 +28,8 @@ def as_gradient(given: object, param: View, label: str, download: Download | Non
     what = f"the gradient of {label}"
     if isinstance(given, SparseRows):
         return _sparse(given, param, what, download)
+    if isinstance(given, Patch):
+        return _patch(given, param, what, download)
     values = _numbers(given, param, what, download)
     if values.shape != param.shape:
         raise ValueError(f"{what} has shape {values.shape}; it must be {param.shape}")
@@ -89,6 +94,12 @@ def _sparse(given: SparseRows, param: View, what: str, download: Download | None
     length, row_shape = param.shape[0], param.shape[1:]
     indices = _on_host(as_view(given.indices, f"the indices in {what}", download), download)
     values = _numbers(given.values, param, what, download)
+    if indices.dtype.kind == "b":
+        if indices.shape != (length,):
+            raise IndexError(
+                f"the mask in {what} has shape {indices.shape}; it must be {(length,)}"
+            )
+        indices = np.flatnonzero(indices)
     if indices.size and indices.dtype.kind not in "iu":
         raise TypeError(f"the indices in {what} have dtype {indices.dtype}; they must be integers")
     if values.shape != indices.shape + row_shape:
@@ -111,6 +122,42 @@ def _sparse(given: SparseRows, param: View, what: str, download: Download | None
     dtype = np.promote_types(compute_dtype(values.dtype), compute_dtype(param.dtype))
     flat = np.require(_on_host(values, download), dtype, ["C", "A"]).reshape(rows.size, *row_shape)
     return Gradient(host_view(flat), rows)
+
+
+def _patch(given: Patch, param: View, what: str, download: Download | None) -> Gradient:
+    items = given.index if isinstance(given.index, tuple) else (given.index,)
+    for item in items:
+        whole = (
+            hasattr(item, "__index__")
+            and np.ndim(item) == 0
+            and not isinstance(item, bool | np.bool_)
+        )
+        if not (whole or item is None or item is ... or isinstance(item, slice)):
+            raise TypeError(
+                f"the index in {what} holds a {type(item).__name__}; a Patch takes integers, "
+                "slices and ..., and SparseRows takes a list of rows"
+            )
+    items = tuple(operator.index(item) if hasattr(item, "__index__") else item for item in items)
+    try:
+        shape = np.broadcast_to(0, param.shape)[items].shape
+    except (IndexError, TypeError, ValueError) as error:
+        let_through(error)
+        raise type(error)(
+            f"the index in {what} does not suit shape {param.shape}: {error}"
+        ) from None
+    values = _numbers(given.values, param, what, download)
+    if values.shape != shape:
+        raise ValueError(
+            f"the values in {what} have shape {values.shape}, and its index selects {shape} of "
+            f"{param.shape}; note that a slice stops at the array's edge"
+        )
+    rest = (slice(None),) * (len(param.shape) - sum(i is not None and i is not ... for i in items))
+    at = items.index(...) if ... in items else len(items)
+    spelled = (*items[:at], *rest, *items[at + 1 :])
+    kept = [item is not None for item in spelled if not isinstance(item, int)]  # not the new axes
+    shape, strides = (tuple(itertools.compress(each, kept)) for each in (shape, values.strides))
+    index = tuple(item for item in spelled if item is not None)
+    return Gradient(values._replace(shape=shape, strides=strides), index)
 
 
 def as_grad_scale(given: object, download: Download | None) -> float | View:

@@ -1,59 +1,17 @@
-"""Parameter groups: who is in which, their options, and the user's edits to them."""
+"""Parameter groups: their options, and the user's edits to them."""
 
-from collections.abc import Mapping
-from fnmatch import fnmatchcase
 from typing import Any
 
-from .._base.trees import outline
+import numpy as np
+
 from .._base.values import non_negative
 from .._errors import warn
 from .._kernels.operands import moment_names
+from .membership import name_members, spread_by_name
 from .options import OPTIONS, SETTINGS, STRUCTURAL, defaults_of, parse
 from .parameters import Parameters
 
 GroupOptions = dict[str, Any]
-
-
-def name_members(groups: Any, parameters: Parameters) -> list[dict[str, Any]]:
-    """`groups=` with every member replaced by the names that it stands for."""
-    if not isinstance(groups, list | tuple) or not all(isinstance(g, Mapping) for g in groups):
-        raise TypeError('groups must be a list of dicts, like [{"params": ["b"], "lr": 0.1}]')
-    by_identity = {
-        id(v.owner): name for name, v in zip(parameters.names, parameters.views, strict=True)
-    }
-    owner: dict[str, int] = {}
-    named = []
-    for number, group in enumerate(groups):
-        if "params" not in group:
-            raise ValueError(
-                f"groups[{number}] has no 'params'; list its names, patterns or arrays"
-            )
-        names: set[str] = set()
-        members = group["params"]
-        if isinstance(members, set | frozenset | type({}.keys()) | type({}.values())):
-            members = list(members)
-        for _, member, _ in outline(members).leaves():
-            if not isinstance(member, str):
-                found = [by_identity[id(member)]] if id(member) in by_identity else []
-            elif member in parameters.index:
-                found = [member]
-            else:
-                found = [name for name in parameters.names if fnmatchcase(name, member)]
-            if not found:
-                shown = repr(member) if isinstance(member, str) else f"a {type(member).__name__}"
-                raise ValueError(
-                    f"groups[{number}] names {shown}, which matches no parameter; the names are "
-                    f"{parameters.names[:8]}{'...' * (len(parameters.names) > 8)}"
-                )
-            names.update(found)
-        for name in names:
-            if owner.setdefault(name, number) != number:
-                raise ValueError(
-                    f"parameter {name!r} is in groups[{owner[name]}] and groups[{number}]; "
-                    "it can only be in one"
-                )
-        named.append({**group, "params": sorted(names, key=parameters.index.__getitem__)})
-    return named
 
 
 class Groups:
@@ -61,6 +19,7 @@ class Groups:
 
     def __init__(self, owner: str, given: GroupOptions, parameters: Parameters) -> None:
         self._parameters, defaults = parameters, defaults_of(owner)
+        given = spread_by_name(given, parameters)
         common = {name: value for name, value in given.items() if name != "groups"}
         checked = {**defaults, **parse(common, defaults, owner)}
         self.settings = {name: checked.pop(name) for name in SETTINGS}
@@ -95,7 +54,8 @@ class Groups:
             raise ValueError("max_grad_norm and max_group_norm cannot be combined; drop one")
         for group in options:
             if not callable(group["lr"]):
-                non_negative(group["lr"] * group["lr_scale"], "lr times lr_scale")
+                largest = float(np.max(group["lr_scale"], initial=0))
+                non_negative(group["lr"] * largest, "lr times lr_scale")
         if not self._warned and any(map(_coarse_second_moment, options)):
             warn(
                 "a bfloat16 second moment stops decaying, because each change rounds away; "

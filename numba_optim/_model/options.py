@@ -3,7 +3,7 @@
 import difflib
 import numbers
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, TypedDict
+from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -12,26 +12,32 @@ from .._base.arrays import Array
 from .._base.values import beta, flag, non_negative, number, pair, whole_number
 from .._kernels.formats import COMPLEX_PARTS, FLOATS, DType
 from .._kernels.scalars import Group
+from . import elementwise as each
 from .bounds import adapt_bounds, bound_operands, parse_bounds
 
 LearningRate = float | Callable[[int], Any]
+T = TypeVar("T")
+ByName: TypeAlias = T | Mapping[str, T]  # one value, or one for each name or pattern
 
 
 class Options(TypedDict, total=False):
     """The options of every optimizer."""
 
-    lr_scale: float
-    betas: tuple[float, float]
-    eps: float
-    weight_decay: float
-    maximize: bool
-    conjugate_grad: bool
-    bounds: tuple[ArrayLike | None, ArrayLike | None] | None
+    lr_scale: ByName[ArrayLike]
+    frozen: ByName[ArrayLike]
+    max_abs: ByName[ArrayLike | None]
+    complex_moment: ByName[Literal["parts", "modulus"]]
+    betas: ByName[tuple[float, float]]
+    eps: ByName[float]
+    weight_decay: ByName[float]
+    maximize: ByName[bool]
+    conjugate_grad: ByName[bool]
+    bounds: Any  # (low, high), SciPy's `Bounds` or None, or those by name
     max_group_norm: float | None
-    max_grad_value: float | None
-    master_weights: bool
-    state_dtype: DTypeLike | tuple[DTypeLike | None, DTypeLike | None] | None
-    stochastic_rounding: bool
+    max_grad_value: ByName[float | None]
+    master_weights: ByName[bool]
+    state_dtype: ByName[DTypeLike | tuple[DTypeLike | None, DTypeLike | None] | None]
+    stochastic_rounding: ByName[bool]
     max_grad_norm: float | None
     seed: int
     skip_nonfinite: bool
@@ -40,21 +46,21 @@ class Options(TypedDict, total=False):
 
 
 class AdamWOptions(Options, total=False):
-    eps_placement: Literal["corrected", "raw"]
-    amsgrad: bool
+    eps_placement: ByName[Literal["corrected", "raw"]]
+    amsgrad: ByName[bool]
 
 
 class AdamOptions(AdamWOptions, total=False):
-    decoupled_weight_decay: bool
+    decoupled_weight_decay: ByName[bool]
 
 
 class RAdamOptions(Options, total=False):
-    decoupled_weight_decay: bool
-    eps_placement: Literal["corrected", "raw"]
+    decoupled_weight_decay: ByName[bool]
+    eps_placement: ByName[Literal["corrected", "raw"]]
 
 
 class TransformersAdamWOptions(Options, total=False):
-    correct_bias: bool
+    correct_bias: ByName[bool]
 
 
 def _lr(value: Any, name: str) -> LearningRate:
@@ -74,10 +80,13 @@ def _limit(value: Any, name: str) -> float | None:
     return number(value, name)
 
 
-def _eps_placement(value: Any, name: str) -> str:
-    if not isinstance(value, str) or value not in ("corrected", "raw"):
-        raise ValueError(f"{name} is {value!r}; it must be 'corrected' or 'raw'")
-    return value
+def _one_of(*choices: str) -> Callable[[Any, str], str]:
+    def parser(value: Any, name: str) -> str:
+        if not isinstance(value, str) or value not in choices:
+            raise ValueError(f"{name} is {value!r}; it must be {' or '.join(map(repr, choices))}")
+        return str(value)
+
+    return parser
 
 
 def _seed(value: Any, name: str) -> int:
@@ -103,7 +112,7 @@ def _moment_dtype(value: Any, name: str) -> str | None:
 
 def _state_dtype(value: Any, name: str) -> Any:
     if isinstance(value, tuple | list):
-        first, second = (_moment_dtype(each, name) for each in pair(value, name, "for (m, v)"))
+        first, second = (_moment_dtype(side, name) for side in pair(value, name, "for (m, v)"))
     else:
         first = second = _moment_dtype(value, name)
     if second == "float16":
@@ -144,9 +153,13 @@ def _encode_placement(group: Group, placement: str) -> None:
     group.raw_eps = placement == "raw"
 
 
+def _encode_moment(group: Group, moment: str) -> None:
+    group.modulus = moment == "modulus"
+
+
 _FIRST_RELEASE = {
     "lr": Option(1e-3, _lr, encode=_encode_lr),
-    "lr_scale": Option(1.0, non_negative),
+    "lr_scale": Option(1.0, each.parse_lr_scale, operands=each.rate_operands),
     "betas": Option((0.9, 0.999), _betas, encode=_encode_betas),
     "eps": Option(1e-8, non_negative),
     "weight_decay": Option(0.0, non_negative, own_defaults={"AdamW": 1e-2}),
@@ -162,7 +175,10 @@ _FIRST_RELEASE = {
         True, flag, only=("Adam", "RAdam"), own_defaults={"Adam": False}
     ),
     "eps_placement": Option(
-        "corrected", _eps_placement, encode=_encode_placement, only=("Adam", "AdamW", "RAdam")
+        "corrected",
+        _one_of("corrected", "raw"),
+        encode=_encode_placement,
+        only=("Adam", "AdamW", "RAdam"),
     ),
     "amsgrad": Option(False, flag, "state", only=("Adam", "AdamW")),
     "correct_bias": Option(True, flag, only=("TransformersAdamW",)),
@@ -172,9 +188,16 @@ _FIRST_RELEASE = {
 }
 OPTIONS = {
     **{name: option._replace(in_every_save=True) for name, option in _FIRST_RELEASE.items()},
+    "frozen": Option(False, each.parse_frozen, "rows", operands=each.frozen_operands),
+    "max_abs": Option(None, each.parse_max_abs, "rows", operands=each.max_abs_operands),
+    "complex_moment": Option("parts", _one_of("parts", "modulus"), encode=_encode_moment),
 }
 SETTINGS = tuple(name for name, option in OPTIONS.items() if option.scope == "optimizer")
 STRUCTURAL = tuple(name for name, option in OPTIONS.items() if option.effect == "state")
+
+
+def changes_rows(name: str, value: object) -> bool:
+    return OPTIONS[name].effect == "rows" or isinstance(value, np.ndarray)
 
 
 def defaults_of(owner: str) -> dict[str, Any]:
@@ -206,7 +229,8 @@ def encode(group: Group, name: str, value: Any) -> None:
     if special := OPTIONS[name].encode:
         special(group, value)
     elif hasattr(Group, name):
-        setattr(group, name, value or 0.0)
+        # An array's factors come as an operand.
+        setattr(group, name, 1.0 if isinstance(value, np.ndarray) else value or 0.0)
 
 
 def as_record(options: Mapping[str, Any]) -> Group:

@@ -120,6 +120,11 @@ get_buffer = _c_api("PyObject_GetBuffer", 3, types.int32)
 release_buffer = _c_api("PyBuffer_Release", 1, types.void)
 raised, clear_error = _c_api("PyErr_Occurred", 0), _c_api("PyErr_Clear", 0, types.void)
 raised_a = _c_api("PyErr_ExceptionMatches", 1, types.int32)
+unpack_slice, clip_slice = (
+    _c_api("PySlice_Unpack", 4, types.int32),
+    _c_api("PySlice_AdjustIndices", 4),
+)
+index_value = _c_api("PyNumber_AsSsize_t", 2)
 getenv = _c_api("getenv", 1)
 
 _immortal: list[object] = []

@@ -19,9 +19,12 @@ from .binding import (
 )
 from .describe import FAILED, FINE, REJECTED, Description, describe, new_description
 from .geometry import select_all
-from .parts import part_binder, sparse_type
+from .patches import patch_binder, patch_type
+from .sparse import sparse_binder, sparse_type
 
 DICT, LIST, TUPLE, OTHER = range(4)
+REJECTION = object()
+held_marker = py.identity("rejection", REJECTION)
 
 
 @record
@@ -193,8 +196,9 @@ def _bind_tree(self: int, arguments: int, count: int) -> int:
         if leaf == py.none():
             row.active = row.size = 0
             continue
-        if py.object_at(leaf).type == sparse_type():
-            outcome = part_binder()
+        kind = py.object_at(leaf).type
+        if kind == sparse_type() or kind == patch_type():
+            outcome = sparse_binder() if kind == sparse_type() else patch_binder()
             outcome = (
                 outcome if outcome < 0 else call(outcome, (binding.here, row.here, leaf, held))
             )
@@ -202,8 +206,10 @@ def _bind_tree(self: int, arguments: int, count: int) -> int:
             select_all(row)
             outcome = describe(leaf, found)
             outcome = bind_gradient(binding, row, found) if outcome == FINE else outcome
-        if outcome == REJECTED:
-            outcome = REJECTED if note(held, slot) else FAILED
+        if outcome == REJECTED:  # the marker tells its slot from a patch's integer index
+            outcome = (
+                REJECTED if note(held, slot) and py.append(held, held_marker()) == 0 else FAILED
+            )
         status = status if outcome == FINE else outcome
         if outcome < 0 or outcome == FAILED:
             break

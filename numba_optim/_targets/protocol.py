@@ -14,10 +14,11 @@ Alarm = Callable[[], None] | None  # called once a norm is known not to be finit
 
 
 class Request(NamedTuple):
-    """What a step on a GPU needs that is not in the table."""
+    """What a step needs that is not in the table."""
 
     device_scale: View | None = None
     device_found: View | None = None
+    serial: bool = False  # no threads may be started
     streams: tuple[int, ...] = ()  # of the arrays on a GPU. The step runs on the first
     unordered: tuple[object, ...] = ()  # those of them that name no stream, and may not be ready
 

@@ -11,7 +11,7 @@ import numpy as np
 from .. import __version__, _targets, functional, schedules
 from .._algorithms import Adam, AdamW, RAdam, TransformersAdamW
 from .._base.arrays import Array
-from .._gradients import SparseRows
+from .._gradients import Patch, SparseRows
 from .._kernels.formats import dtype_named
 from .._native.compiling import processor
 from .._optimizer import Optimizer
@@ -28,7 +28,7 @@ class Case(NamedTuple):
     optimizer: type[Optimizer] = AdamW
     dtype: str = "float32"
     options: dict[str, Any] = {}  # noqa: RUF012
-    gradients: str = "dense"  # or "transposed", "sparse", "scaled", "on the host", or a library
+    gradients: str = "dense"  # or "transposed", "sparse", "patches", "scaled" and so on
     limit: float | None = None  # by default that of the dtype
 
 
@@ -51,6 +51,17 @@ CASES = {
         options={"skip_nonfinite": True}, gradients="scaled"
     ),
     "transposed gradients": Case(gradients="transposed"),
+    "patches": Case(gradients="patches"),
+    "lr_scale and frozen arrays, max_abs": Case(
+        options={
+            "lr_scale": np.linspace(0, 2, SHAPE[1]),
+            "frozen": np.arange(SHAPE[1]) % 3 == 0,
+            "max_abs": 0.9,
+        }
+    ),
+    "complex_moment, max_abs": Case(
+        AdamW, "complex64", {"complex_moment": "modulus", "max_abs": 0.9}, limit=LIMITS["float32"]
+    ),
     "sparse rows": Case(gradients="sparse"),
     "NumPy arrays": Case(gradients="on the host"),
     **{f"{library} arrays": Case(gradients=library) for library in LIBRARIES},
@@ -89,6 +100,9 @@ def _error(case: Case, target: str, place: Place) -> float:
         if case.gradients == "sparse":
             rows = slice(step, None, 3)
             opt.step(SparseRows(np.arange(SHAPE[0])[rows], give(gradient[rows])))
+        elif case.gradients == "patches":
+            rows = slice(step, step + 20)
+            opt.step(Patch(rows, give(gradient[rows])))
         elif case.gradients == "scaled":
             scale, no, yes = (give(np.array([x], np.float32)) for x in (64, 0, 1))
             opt.step(give(gradient), found_inf=yes)

@@ -1,50 +1,68 @@
-"""A `minimize` problem: the working copy of x, its bounds, and calls to the user's functions."""
+"""A `minimize` problem: the working copy of x, and calls to the user's functions."""
 
+import copy
+import math
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._base.arrays import Array, hides_elements, host_view
-from .._base.trees import match, outline, rebuild
-from .._errors import warn
-from .._gradients import SparseRows
-from .._model.bounds import round_inward, unit_of
+from .._base.trees import Node, match, outline, rebuild
+from .._gradients import Patch, SparseRows
+from .._model.bounds import round_inward
 from .._model.gradients import as_gradient
 from .._optimizer import Optimizer
+from .scipy_bounds import as_low_high
 
 
 class Point(NamedTuple):
     x: list[Array]
     fun: float
     jac: list[Any]  # None where there is no gradient
+    free: list[Any]  # the same, with zero for frozen elements
+    norm: float  # of `free`
     finite: bool
 
 
-def _is_vector(value: Any) -> bool:
-    return (
-        isinstance(value, list)
-        and bool(value)
-        and all(isinstance(n, numbers.Number) for n in value)
-    )
+class Limits(NamedTuple):
+    """What holds one array of x back."""
+
+    label: str
+    frozen: Array | None
+    low: Array | None
+    high: Array | None
+    max_abs: Any
+    maximize: bool
+    conjugate: bool
 
 
-def _working_copy(value: Any) -> Array:
+def _is_vector(value: object) -> bool:
+    listed = isinstance(value, list) and value
+    return bool(listed) and all(isinstance(n, numbers.Number) for n in listed)  # type: ignore[union-attr]
+
+
+def _working_copy(value: object) -> Array:
     array: Array = np.array(value, subok=True)  # so that a unit is kept, and a mask refused
     return array.astype(np.float64) if array.dtype.kind in "iub" else array
+
+
+def _squares(array: Array) -> float:
+    wide = np.asarray(array, complex if array.dtype.kind == "c" else float)
+    return float(np.vdot(wide, wide).real)
 
 
 class Problem:
     def __init__(
         self,
         fun: Callable[..., Any],
-        x0: Any,
-        args: Any,
+        x0: object,
+        args: object,
         jac: Any,
-        bounds: Any,
-        optimizer: type[Optimizer],
+        optimizer: type[Optimizer] | Optimizer,
         options: dict[str, Any],
+        through_scipy: bool,
     ) -> None:
         if jac is not True and not callable(jac):
             raise TypeError(
@@ -52,43 +70,81 @@ class Problem:
                 "returns (loss, gradient)"
             )
         self._fun, self._jac, self._args = fun, jac, args if isinstance(args, tuple) else (args,)
-        self._root = outline(x0, is_leaf=_is_vector)
+        self._root, self.evaluations = outline(x0, is_leaf=_is_vector), 0
         leaves = list(self._root.leaves())
-        self._labels = [f"parameter {leaf.name!r}" for leaf in leaves]
         self._x = [_working_copy(leaf.value) for leaf in leaves]
-        if options.get("groups"):
-            options = {**options, "groups": self._rename_members(options["groups"], leaves)}
-        self.optimizer = optimizer(
-            self.as_tree(self._x), bounds=as_low_high(bounds, self._x), **options
-        )
+        options = {**options, "bounds": as_low_high(options["bounds"], self._x, through_scipy)}
+        if isinstance(optimizer, Optimizer):
+            self.optimizer = self._resumed(optimizer, options, leaves)
+        else:
+            if options.get("groups"):
+                options["groups"] = self._rename_members(options["groups"], leaves)
+            self.optimizer = optimizer(self.as_tree(self._x), **options)
         groups = {name: group for group in self.optimizer.param_groups for name in group["params"]}
-        self._options = [groups[leaf.name] for leaf in leaves]
-        self._bounds = [
-            round_inward(group["bounds"], x.dtype, label) if group["bounds"] else [None, None]
-            for x, label, group in zip(self._x, self._labels, self._options, strict=True)
-        ]
-        for x, (low, high) in zip(self._x, self._bounds, strict=True):
-            if low is not None or high is not None:
-                np.clip(np.asarray(x), low, high, out=np.asarray(x))
+        self._limits = []
+        for leaf, x in zip(leaves, map(np.asarray, self._x), strict=True):
+            group, label = groups[leaf.name], f"parameter {leaf.name!r}"
+            low, high = (
+                round_inward(group["bounds"], x.dtype, label) if group["bounds"] else (None, None)
+            )
+            frozen = None if group["frozen"] is False else np.asarray(group["frozen"])
+            self._limits.append(
+                Limits(
+                    label,
+                    frozen,
+                    low,
+                    high,
+                    group["max_abs"],
+                    group["maximize"],
+                    group["conjugate_grad"],
+                )
+            )
+            if group["bounds"]:
+                np.copyto(x, np.clip(x, low, high), "unsafe", where=np.logical_not(group["frozen"]))
 
-    def _rename_members(self, groups: Any, leaves: list[Any]) -> Any:
+    def _resumed(
+        self, earlier: Optimizer, options: dict[str, Any], leaves: list[Node]
+    ) -> Optimizer:
+        """A copy, so that one result can be resumed more than once."""
+        bounds, resumed = options.pop("bounds"), copy.deepcopy(earlier)
+        if options or isinstance(bounds, Mapping):
+            raise TypeError(
+                f"{next(iter(options), 'bounds')} cannot be passed with an optimizer that goes on "
+                "with its own options; edit its param_groups"
+            )
+        for group in resumed.param_groups if bounds is not None else ():
+            group["bounds"] = bounds
+        resumed.lr  # noqa: B018  Reading it checks the edits.
+        arrays = {leaf.name: leaf.value for leaf in outline(resumed.params).leaves()}
+        ours = {leaf.name: x.shape for leaf, x in zip(leaves, self._x, strict=True)}
+        if ours != {name: array.shape for name, array in arrays.items()}:
+            raise ValueError("x0 has other names or shapes than the optimizer; pass x0=result.x")
+        for leaf, x in zip(leaves, self._x, strict=True):
+            arrays[leaf.name][...] = x
+        self._x = [arrays[leaf.name] for leaf in leaves]
+        return resumed
+
+    def _rename_members(self, groups: object, leaves: list[Node]) -> object:
         """A group may name an array of x0, of which the optimizer only sees the copy."""
         copies = {id(leaf.value): x for leaf, x in zip(leaves, self._x, strict=True)}
         root = outline(groups)
         return rebuild(
             root,
             [
-                copies.get(id(value), value) if name.split("/")[1:2] == ["params"] else value
-                for name, value, _ in root.leaves()
+                copies.get(id(leaf.value), leaf.value)
+                if leaf.name.split("/")[1:2] == ["params"]
+                else leaf.value
+                for leaf in root.leaves()
             ],
         )
 
     def as_tree(self, leaves: list[Any]) -> Any:
-        return rebuild(self._root, leaves)
+        return leaves[0] if self._root.children is None else rebuild(self._root, leaves)
 
     def evaluate(self) -> Point:
         """Call the user's functions on copies of the current x, which they may keep or change."""
         x = [array.copy() for array in self._x]
+        self.evaluations += 1
         loss = self._fun(self.as_tree([array.copy() for array in x]), *self._args)
         if self._jac is not True:
             gradient = self._jac(self.as_tree([array.copy() for array in x]), *self._args)
@@ -96,92 +152,68 @@ class Problem:
             loss, gradient = loss
         else:
             raise TypeError("with jac=True, fun must return a pair: (loss, gradient)")
-        value = np.asarray(loss)
-        if hides_elements(loss):
-            value = np.array(np.nan)
-        if value.size != 1 or not np.can_cast(value.dtype, np.float64, "same_kind"):
-            raise ValueError(
-                f"fun returned {value.dtype} of shape {value.shape}; it must return one real number"
-            )
+        value = float(loss) if isinstance(loss, float) else _as_loss(loss)
         leaves = match(self._root, gradient, "the gradient does not mirror x0")
-        jac = [self._dense(*each) for each in zip(leaves, x, self._labels, strict=True)]
+        jac, free, squares, size = [], [], 0.0, 0.0
+        for leaf, array, limits in zip(leaves, x, self._limits, strict=True):
+            jac.append(dense := None if leaf is None else _dense(leaf, array, limits.label))
+            if dense is not None:
+                dense = (
+                    dense
+                    if limits.frozen is None
+                    else np.where(limits.frozen, np.zeros_like(dense), dense)
+                )
+                squares += _squares(dense)
+            free.append(dense)
+            size += _squares(array)
         if all(each is None for each in jac):
             raise ValueError("jac gave None for every parameter; it must return the gradient")
-        finite = all(np.isfinite(a).all() for a in (value, *x, *jac) if a is not None)
-        return Point(x, float(value.item()), jac, bool(finite))
-
-    @staticmethod
-    def _dense(given: Any, x: Array, label: str) -> Array | None:
-        if isinstance(given, SparseRows):
-            raise TypeError(f"the gradient of {label} is SparseRows; minimize needs a dense one")
-        # A copy, since a function may return the same buffer at every call.
-        return (
-            None
-            if given is None
-            else np.array(as_gradient(given, host_view(x), label, None).values.owner)
+        # A sum of squares can overflow though its terms are finite.
+        finite = math.isfinite(squares + size) or all(
+            np.isfinite(a).all() for a in (*x, *free) if a is not None
         )
+        return Point(x, value, jac, free, math.sqrt(squares), finite and math.isfinite(value))
 
     def is_worse(self, loss: float, than: float) -> bool:
         """A problem that maximizes in some groups only has no worse."""
-        directions = {group["maximize"] for group in self._options}
+        directions = {limits.maximize for limits in self._limits}
         return len(directions) == 1 and (loss < than if directions.pop() else loss > than)
 
     def projected_gradient(self, point: Point) -> float:
-        """The largest element of the gradient, once cut to the room that the bounds leave."""
+        """The largest element of the gradient, once cut to the room that the limits leave."""
         largest = 0.0
-        for x, gradient, (low, high), group in zip(
-            point.x, point.jac, self._bounds, self._options, strict=True
-        ):
+        for given, gradient, limits in zip(point.x, point.free, self._limits, strict=True):
             if gradient is None or gradient.size == 0:
                 continue
-            move = gradient.astype(complex if gradient.dtype.kind == "c" else float)
-            move = move if group["maximize"] else -move
-            if low is not None:
-                move = np.maximum(move, low - np.asarray(x, float))
-            if high is not None:
-                move = np.minimum(move, high - np.asarray(x, float))
+            x = np.asarray(given, complex if given.dtype.kind == "c" else float)
+            move = np.asarray(gradient, x.dtype) * (1.0 if limits.maximize else -1.0)
+            if limits.max_abs is not None:
+                move = move.conj() if limits.conjugate else move
+                reach = np.maximum(np.abs(x + move) / limits.max_abs, 1.0)
+                move = np.where((reach > 1) & (move != 0), (x + move) / reach - x, move)
+            if limits.low is not None:
+                move = np.maximum(move, np.minimum(limits.low - x, 0))
+            if limits.high is not None:
+                move = np.minimum(move, np.maximum(limits.high - x, 0))
             largest = max(largest, float(np.abs(move).max()))
         return largest
 
 
-def _is_pair(value: Any) -> bool:
-    sized = isinstance(value, tuple | list) or (isinstance(value, np.ndarray) and value.ndim == 1)
-    return sized and len(value) == 2 and all(np.ndim(side) == 0 for side in value)
+def _as_loss(loss: object) -> float:
+    value = np.asarray(math.nan if hides_elements(loss) else loss)
+    if value.size != 1 or not np.can_cast(value.dtype, np.float64, "same_kind"):
+        raise ValueError(
+            f"fun returned {value.dtype} of shape {value.shape}; it must return one real number"
+        )
+    return float(value.item())
 
 
-def as_low_high(bounds: Any, x: list[Array]) -> Any:
-    """Any of the three forms of `bounds`, as the optimizers' `(low, high)`."""
-    if hasattr(bounds, "lb") and hasattr(bounds, "ub"):
-        return tuple(
-            side.item() if side.size == 1 else side
-            for side in map(np.asanyarray, (bounds.lb, bounds.ub))
+def _dense(given: Any, x: Array, label: str) -> Array:
+    """A copy, since a function may return the same buffer at every call."""
+    if type(given) is np.ndarray and given.shape == x.shape and given.dtype is x.dtype:
+        return given.copy()
+    if isinstance(given, SparseRows | Patch):
+        raise TypeError(
+            f"the gradient of {label} is {type(given).__name__}; minimize needs a dense one"
         )
-    if not isinstance(bounds, tuple | list | np.ndarray) or not all(map(_is_pair, bounds)):
-        return bounds
-    shape, size = x[0].shape, x[0].size if len(x) == 1 else None
-    if isinstance(bounds, tuple) and len(bounds) == 2:
-        if size != 2:
-            return bounds
-        raise ValueError(
-            "bounds is a tuple of two pairs and x has two elements, so it could be (low, high) or "
-            "a pair for each element; pass a list of pairs, or scipy.optimize.Bounds(low, high)"
-        )
-    if len(bounds) != size:
-        raise ValueError(
-            f"bounds has {len(bounds)} pairs, but x0 is not one array of {len(bounds)} elements; "
-            "pass a pair for each element, or the tuple (low, high)"
-        )
-    if (
-        size == 2
-        and isinstance(bounds, list)
-        and all(isinstance(each, np.ndarray) for each in bounds)
-    ):
-        warn(
-            "bounds is a list of two arrays, which is read as a pair for each element and not as "
-            "[low, high]; to say which, pass scipy.optimize.Bounds(low, high) or a list of tuples"
-        )
-    if any(unit_of(side) is not None for each in bounds for side in each):
-        raise ValueError("a pair for each element cannot have units; pass the tuple (low, high)")
-    lows = [-np.inf if low is None else low for low, _ in bounds]
-    highs = [np.inf if high is None else high for _, high in bounds]
-    return np.reshape(lows, shape), np.reshape(highs, shape)
+    return np.array(as_gradient(given, host_view(x), label, None).values.owner)

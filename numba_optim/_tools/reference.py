@@ -32,7 +32,9 @@ class Reference:
         """`gradient` has been unscaled and clipped by norm."""
         option, name, p = self._options.get, self._name, self.p[part]
         lr = self._options["lr"]
-        lr = (lr(self.t) if callable(lr) else lr) * self._options["lr_scale"]
+        scale, frozen = (np.asarray(option(name)) for name in ("lr_scale", "frozen"))
+        lr = (lr(self.t) if callable(lr) else lr) * scale
+        before = [array.copy() for array in (self.p, self.m, self.v)]
         (beta1, beta2), eps, decay = (
             self._options[key] for key in ("betas", "eps", "weight_decay")
         )
@@ -43,7 +45,8 @@ class Reference:
         if not option("decoupled_weight_decay", True):
             g, decay = g + decay * p, 0.0
         m = self.m[part] = beta1 * self.m[part] + (1 - beta1) * g
-        v = self.v[part] = beta2 * self.v[part] + (1 - beta2) * g**2
+        square = (g**2).sum(-1, keepdims=True) if option("complex_moment") == "modulus" else g**2
+        v = self.v[part] = beta2 * self.v[part] + (1 - beta2) * square
         if option("amsgrad"):
             v = self._peak[part] = np.maximum(self._peak[part], v)
         bc1, bc2 = (1 - beta1**t, 1 - beta2**t) if option("correct_bias", True) else (1.0, 1.0)
@@ -53,13 +56,20 @@ class Reference:
             top = 2 / (1 - beta2) - 1
             rho = top - 2 * t * beta2**t / bc2
             if rho > 5:
-                rate *= ((rho - 4) * (rho - 2) * top / ((top - 4) * (top - 2) * rho)) ** 0.5
+                rate = rate * ((rho - 4) * (rho - 2) * top / ((top - 4) * (top - 2) * rho)) ** 0.5
             else:
                 denominator = np.ones_like(p)
         move = rate * np.divide(m / bc1, denominator, out=np.zeros_like(p), where=denominator != 0)
         keep = 1 - lr * decay
         p = keep * (p - move) if name == "TransformersAdamW" else keep * p - move
+        if most := option("max_abs"):
+            size = (
+                np.linalg.norm(p, axis=-1, keepdims=True) if gradient.dtype.kind == "c" else abs(p)
+            )
+            p = p / np.maximum(size / most, 1)
         self.p[part] = np.clip(p, *option("bounds")) if option("bounds") else p  # type: ignore[misc]
+        for array, old in zip((self.p, self.m, self.v), before, strict=True):
+            np.copyto(array, old, where=frozen)
 
 
 def relative_error(found: Array, expected: Array) -> float:

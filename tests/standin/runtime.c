@@ -126,11 +126,13 @@ static void run_until(Event event) {
   }
 }
 
-static Event end_of(long stream) { return (Event){stream, streams[stream].queued}; }
+static long resolve(long stream) { return stream == 1 ? 0 : stream; } /* 1 is the default stream too */
+static Event end_of(long stream) { return (Event){resolve(stream), streams[resolve(stream)].queued}; }
 
 static int queue(long stream, Work work) {
   if (stream < 0 || stream >= next_stream) return INVALID;
   if (idle()) return OK;
+  stream = resolve(stream);
   Work *copy = memcpy(malloc(sizeof work), &work, sizeof work);
   *(streams[stream].first ? &streams[stream].last->next : &streams[stream].first) = copy;
   streams[stream].last = copy;

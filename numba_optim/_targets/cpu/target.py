@@ -16,6 +16,7 @@ from .sequence import DONE, NO_APPLY, NO_MEASURE, STALE, UNLINKED
 from .threads import Threads, threading_mode
 
 PAGE = 4096
+_SERIAL = Threads(0, "serial")
 
 
 class Cpu(Target):
@@ -53,7 +54,7 @@ class Cpu(Target):
     def run(
         self, plan: Plan, ticket: int, request: Request, on_overflow: Alarm
     ) -> StepResult | None:
-        return outcome(plan, on_overflow) if self._pass(plan, ticket, 0) else None
+        return outcome(plan, on_overflow) if self._pass(plan, ticket, 0, request.serial) else None
 
     def prepare(self, plan: Plan, ticket: int) -> None:
         """The three parts of `run`, of which only this one can fail."""
@@ -65,13 +66,14 @@ class Cpu(Target):
     def apply(self, plan: Plan, ticket: int) -> None:
         self._pass(plan, ticket, NO_MEASURE)
 
-    def _pass(self, plan: Plan, ticket: int, omit: int) -> bool:
+    def _pass(self, plan: Plan, ticket: int, omit: int, serial: bool = False) -> bool:
         """False if the ticket is stale."""
         elements = plan.table.elements
         # What is learned about threads holds for steps within a factor of two.
         threads = self._threads.get(elements.bit_length())
         if threads is None:
             threads = self._threads[elements.bit_length()] = Threads(elements, self._mode)
+        threads = _SERIAL if serial else threads
         timed = omit & NO_APPLY == 0
         while (status := threads.launch(plan.address, ticket, omit, timed)) not in (DONE, STALE):
             if status < 0:

@@ -32,8 +32,8 @@ from ..._plan.geometry import BAND, SHORT
 BUFFER_BYTES = 2**16
 JOINED_ELEMENTS = 1024  # in a tile of short lines
 LINE = 64
-# No processor foresees where the next sparse rows are, or the next columns of a transpose.
-ROWS_AHEAD, COLUMNS_AHEAD = 4, 32
+# No processor foresees where the next lines of a patch are, or the next columns of a transpose.
+LINES_AHEAD, PREFETCHED_BYTES, COLUMNS_AHEAD = 2, 512, 32
 
 
 @record
@@ -281,12 +281,12 @@ def make_walk(invoke: Invoke) -> Callable[[int, Table, Row, int, int, int], None
                         elif 0 <= turn < calls:
                             position = words_at(indices)[turn] if indices != 0 else turn
                             addresses[stream.operand] = far + position * stream.pitch
-                            if indices != 0 and turn + ROWS_AHEAD < calls:
-                                coming = far + words_at(indices)[turn + ROWS_AHEAD] * stream.pitch
-                                for offset in range(
-                                    0, least(width * stream.size, 512) + LINE - 1, LINE
-                                ):
-                                    prefetch(coming + offset)
+                            ahead = turn + LINES_AHEAD
+                            if ahead < calls and stream.pitch != width * stream.size:
+                                ahead = words_at(indices)[ahead] if indices != 0 else ahead
+                                reach = least(width * stream.size, PREFETCHED_BYTES) + LINE - 1
+                                for offset in range(0, reach, LINE):
+                                    prefetch(far + ahead * stream.pitch + offset)
                         elif stream.buffer != 0:
                             # Bounds for each column, for one, are the same in every tile.
                             fresh = far != stream.buffered_from or tile != last_tile or indices != 0

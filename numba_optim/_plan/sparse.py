@@ -1,4 +1,4 @@
-"""Binding a gradient for part of a parameter."""
+"""Binding a gradient for some rows of a parameter."""
 
 from numba import types
 
@@ -18,15 +18,22 @@ NEGATIVE_ZERO, NEGATIVE_ZEROS = -(2**63), -(2**63) + 2**31  # a word of float64,
 SORTS_FROM = 4096  # rows; fewer stay in the cache in any order
 
 sparse_type = py.identity("SparseRows", SparseRows)
-_indices, _values = (py.identity(name, name) for name in ("indices", "values"))
+_indices, values_name = (py.identity(name, name) for name in ("indices", "values"))
 
 
 @jitable
-def _describe_field(owner: int, name: int, held: int, found: Description) -> int:
+def field(owner: int, name: int, held: int) -> int:
+    """An attribute, which `held` keeps alive; or 0."""
     value = py.attribute(owner, name)
     kept = value != 0 and py.append(held, value) == 0
     py.release(value)
-    return describe(value, found) if kept else FAILED
+    return value if kept else 0
+
+
+@jitable
+def describe_field(owner: int, name: int, held: int, found: Description) -> int:
+    value = field(owner, name, held)
+    return describe(value, found) if value != 0 else FAILED
 
 
 @jitable
@@ -133,8 +140,8 @@ def _summable(row: Row, values: Description) -> bool:
 @jitable
 def _bind_rows(binding: Binding, row: Row, given: int, held: int) -> int:
     indices, values = new_description(), new_description()
-    status = _describe_field(given, _indices(), held, indices)
-    status = _describe_field(given, _values(), held, values) if status == FINE else status
+    status = describe_field(given, _indices(), held, indices)
+    status = describe_field(given, values_name(), held, values) if status == FINE else status
     if status != FINE:
         return status
     integers = indices.format == INT64 or indices.format == INT32
@@ -173,10 +180,10 @@ def _bind_rows(binding: Binding, row: Row, given: int, held: int) -> int:
     return bind_gradient(binding, row, values)
 
 
-def _bind_part(binding_address: int, row_address: int, given: int, held: int) -> int:
+def _bind_sparse(binding_address: int, row_address: int, given: int, held: int) -> int:
     row = row_at(row_address)
     select_all(row)
     return _bind_rows(binding_at(binding_address), row, given, held)
 
 
-part_binder = lazily(_bind_part)
+sparse_binder = lazily(_bind_sparse)

@@ -100,6 +100,18 @@ ROWS = {
         OURS: make.changing_nones([1000] * 200),
         "torch fused": make.changing_nones([1000] * 200, peer=True),
     },
+    "numba_optim.torch, 200 tensors of 1,000": lambda: {
+        OURS: make.ours_for_torch([1000] * 200),
+        "torch fused": make.torch_fused([1000] * 200),
+    },
+    "numba_optim.torch, 2^25": lambda: {
+        OURS: make.ours_for_torch(LARGE),
+        "torch fused": make.torch_fused(LARGE),
+    },
+    "numba_optim.torch, RAdam on 2^23": lambda: {
+        OURS: make.ours_for_torch([2**23], "RAdam"),
+        "torch foreach": make.torch_radam([2**23]),
+    },
     "new process, warm cache": lambda: {
         OURS: new_process(FIRST_STEP),
         "torch fused": new_process(TORCH_FIRST_STEP),

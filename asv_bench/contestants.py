@@ -16,6 +16,7 @@ from benchmarks.common import random_array
 from sklearn.neural_network._stochastic_optimizers import AdamOptimizer
 
 import numba_optim
+import numba_optim.torch
 
 SCALE = 1024.0
 
@@ -92,6 +93,14 @@ def _torch(make, shapes, dtype=torch.float32, scaled=False):
 
 def torch_fused(shapes, **options):
     return _torch(lambda tensors: torch.optim.AdamW(tensors, fused=True), shapes, **options)
+
+
+def torch_radam(shapes):
+    return _torch(lambda tensors: torch.optim.RAdam(tensors, foreach=True), shapes)
+
+
+def ours_for_torch(shapes, name="AdamW"):
+    return _torch(getattr(numba_optim.torch, name), shapes)
 
 
 def deepspeed(shapes):

@@ -7,7 +7,7 @@ from ._gradients import Patch, SparseRows
 from ._loss_scaler import LossScaler
 from ._minimize import minimize
 from ._optimizer import Optimizer
-from ._result import StepResult
+from ._result import LoadResult, StepResult
 from ._targets import available_targets
 
 __version__ = "0.1.0"
@@ -16,6 +16,7 @@ __all__ = [
     "Adam",
     "AdamW",
     "CheckpointError",
+    "LoadResult",
     "LossScaler",
     "Optimizer",
     "Patch",

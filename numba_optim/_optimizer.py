@@ -1,5 +1,6 @@
 """The base class of the optimizers."""
 
+import functools
 import inspect
 from collections.abc import Mapping
 from typing import Any
@@ -8,16 +9,18 @@ import numpy as np
 
 from . import _targets
 from ._base.trees import outline, rebuild
+from ._base.values import plain
 from ._engine.engine import Algorithm, Engine
 from ._errors import warn
 from ._io import checkpoint
-from ._io.archive import Path, write_archive
-from ._io.state_dict import contents_of, prepare_load, to_dict
+from ._io.archive import File, one_file, write_archive
+from ._io.contents import contents_of
+from ._io.state_dict import Source, prepare_load, to_dict
 from ._kernels.scalars import Rule
 from ._members import Members
 from ._model.options import ByName, LearningRate, defaults_of
 from ._model.parameters import Parameters
-from ._result import StepResult
+from ._result import LoadResult, StepResult
 
 _ALGORITHMS: dict[type, Algorithm] = {}
 
@@ -30,8 +33,8 @@ def algorithm_of(cls: object) -> Algorithm | None:
 class Optimizer(Members):
     """What `Adam`, `AdamW`, `RAdam` and `TransformersAdamW` have in common.
 
-    `params` is one array, or any nesting of dicts, lists and tuples of arrays. They are updated
-    in place. A parameter's name is its path joined by `/`; a lone array is called `"param"`.
+    `params` is one array, or nested mappings, lists, tuples and dataclasses of arrays, which are
+    updated in place. A parameter's name is its path joined by `/`; a lone array is `"param"`.
     """
 
     def __init_subclass__(cls, rule: Rule | None = None) -> None:
@@ -53,7 +56,7 @@ class Optimizer(Members):
             raise TypeError(
                 "Optimizer is a base class; use Adam, AdamW, RAdam or TransformersAdamW"
             )
-        self._requested = options.pop("target", "auto")
+        self._requested = plain(options.pop("target", "auto"))
         parameters = Parameters(params)
         arrays = dict(zip(parameters.labels, parameters.views, strict=True))
         target = _targets.create(*_targets.choose(self._requested, arrays))
@@ -78,22 +81,48 @@ class Optimizer(Members):
         with self._engine.exclusive():
             return to_dict(contents_of(self._engine))
 
-    def load_state_dict(self, d: Mapping[str, Any], *, options: bool = True) -> None:
-        """Copy a `state_dict()` in. With `options=False`, keep this optimizer's options."""
+    def load_state_dict(
+        self, d: Mapping[str, Any], *, options: bool = True, strict: bool = True
+    ) -> LoadResult:
+        """Copy a `state_dict()` in. `options` and `strict` are as for `load`."""
         with self._engine.exclusive():
-            prepare_load(contents_of(self._engine), d, options)()
+            return prepare_load(contents_of(self._engine), Source(d), options, strict)()
 
-    def save(self, path: Path) -> None:
-        """Write the parameters and the state to exactly `path`, as an `.npz`, atomically."""
+    def save(
+        self,
+        path: File | None = None,
+        *,
+        extra: Mapping[str, Any] | None = None,
+        file: File | None = None,
+    ) -> None:
+        """Write the parameters, the state and `extra` as one `.npz`.
+
+        The file, which may be named `path` or `file`, is a path, replaced atomically, or a binary
+        file object. `extra` is a dict of JSON values and arrays.
+        """
         with self._engine.exclusive():
-            write_archive(path, checkpoint.members(contents_of(self._engine, with_params=True)))
+            members = checkpoint.members(contents_of(self._engine, with_params=True), extra)
+            write_archive(one_file(path, file), members)
 
-    def load(self, path: Path, *, options: bool = True) -> None:
-        """Restore the parameters and the state in place, from a file that `save` wrote."""
+    def load(
+        self,
+        path: File | None = None,
+        *,
+        options: bool = True,
+        strict: bool = True,
+        file: File | None = None,
+    ) -> LoadResult:
+        """Restore the parameters and the state in place, from a file that `save` wrote.
+
+        With `options=False`, keep this optimizer's options and groups. `strict=False` does so too,
+        loads what matches by name and shape, and lists the rest in the result.
+        """
         with self._engine.exclusive():
             contents = contents_of(self._engine, with_params=True)
-            saved, params = checkpoint.read(contents, path)
-            prepare_load(contents, saved, options, params)()
+            source = checkpoint.read(contents, one_file(path, file), strict)
+            result = prepare_load(contents, source, options, strict)()
+            self._engine.parameters.note_change([name in source.params for name in contents.params])
+            return result
 
     def __getstate__(self) -> dict[str, Any]:
         # No address may travel: the copy plans everything again.
@@ -108,6 +137,20 @@ class Optimizer(Members):
         return {"params": self.params, "options": options, "state": saved}
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
+        self._pickled = pickled
+        # A container that holds its own optimizer may be filled only after this call.
+        try:
+            names = [leaf.name for leaf in outline(pickled["params"]).leaves()]
+        except AttributeError:
+            return
+        if names == list(pickled["state"]["state"]):
+            self._engine  # noqa: B018
+
+    @functools.cached_property
+    def _engine(self) -> Engine:  # type: ignore[override]
+        """That of a copy. The constructor sets it for any other optimizer."""
+        if (pickled := vars(self).get("_pickled")) is None:
+            raise AttributeError("the optimizer's __init__ has not run")
         params = pickled["params"]
         root = outline(params)
         arrays = [leaf.value for leaf in root.leaves()]
@@ -121,4 +164,5 @@ class Optimizer(Members):
                 root, [np.array(a) if f else a for a, f in zip(arrays, frozen, strict=True)]
             )
         Optimizer.__init__(self, params, **pickled["options"])
-        self.load_state_dict(pickled["state"], options=False)
+        self.load_state_dict(vars(self).pop("_pickled")["state"], options=False)
+        return self._engine

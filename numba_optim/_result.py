@@ -1,6 +1,7 @@
-"""What a step reports."""
+"""What a step and a load report."""
 
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 Outcome = tuple[bool, float | None]
 
@@ -48,6 +49,14 @@ class Deferred(StepResult):
 
     def __init__(self, fetch: Callable[[], Outcome]) -> None:
         self._outcome = fetch
+
+
+class LoadResult(NamedTuple):
+    """The outcome of `load` and `load_state_dict`. A part of a state is listed as `name/entry`."""
+
+    missing: list[str]  # this optimizer's, which were left as they were
+    unexpected: list[str]  # the saved ones, which were not loaded
+    extra: dict[str, Any]  # what was passed to `save`
 
 
 TAKEN = StepResult(skipped=False)

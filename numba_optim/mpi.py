@@ -22,8 +22,9 @@ from ._engine.engine import Engine
 from ._engine.tree_binder import MISMATCH, check_gradients
 from ._guards import uninterrupted
 from ._io import checkpoint
-from ._io.archive import Path, write_archive
-from ._io.state_dict import Contents, Stored, contents_of, prepare_load, stored, summary, to_dict
+from ._io.archive import File, one_file, write_archive
+from ._io.contents import Contents, Stored, contents_of, stored
+from ._io.state_dict import Source, prepare_load, summary, to_dict
 from ._kernels.formats import compute_dtype, native
 from ._members import Members
 from ._model.gradients import as_found_inf, as_grad_scale
@@ -34,7 +35,7 @@ from ._mpi.exchange import Exchange, cut, flat
 from ._mpi.shares import Concerted, Shares
 from ._mpi.team import fingerprint, team_of
 from ._optimizer import Optimizer, algorithm_of
-from ._result import StepResult
+from ._result import LoadResult, StepResult
 
 __all__ = ["Sharded"]
 
@@ -146,6 +147,7 @@ class Sharded(Members):
             if not result.skipped:
                 wholes = {slot: shares.flat_whole(slot) for slot in sums}
                 self._exchange.all_gather({slot: shares.arrays[slot] for slot in sums}, wholes)
+                shares.whole.note_change([slot in sums for slot in range(len(shares.names))])
             return result
 
     def _widths(self, given: dict[int, Any], scale: float) -> dict[int, bool]:
@@ -214,36 +216,60 @@ class Sharded(Members):
         with self._engine.exclusive():
             return to_dict(self._agreed_contents("state_dict", with_params=False))
 
-    def load_state_dict(self, d: Mapping[str, Any], *, options: bool = True) -> None:
+    def load_state_dict(
+        self, d: Mapping[str, Any], *, options: bool = True, strict: bool = True
+    ) -> LoadResult:
         """Take this rank's share of a whole state dict, which every rank passes."""
-        self._load("load_state_dict", lambda contents: (d, None), options)
+        return self._load("load_state_dict", lambda contents: Source(d), options, strict)
 
-    def save(self, path: Path) -> None:
-        """Write one whole checkpoint. Rank 0 writes it, gathering one array at a time."""
+    def save(
+        self,
+        path: File | None = None,
+        *,
+        extra: Mapping[str, Any] | None = None,
+        file: File | None = None,
+    ) -> None:
+        """Write one whole checkpoint, with rank 0's `extra`. It gathers one array at a time."""
         with self._engine.exclusive():
-            members = checkpoint.members(self._agreed_contents("save", with_params=True))
+            contents = self._agreed_contents("save", with_params=True)
+            with self._team.meeting("save"):
+                members = checkpoint.members(contents, extra)
             with self._team.meeting("save"):
                 try:
                     if self._team.comm.rank == 0:
-                        write_archive(path, members)
+                        write_archive(one_file(path, file), members)
                 finally:
                     for _ in members:  # the other ranks' part, and the rest if the write failed
                         pass
 
-    def load(self, path: Path, *, options: bool = True) -> None:
+    def load(
+        self,
+        path: File | None = None,
+        *,
+        options: bool = True,
+        strict: bool = True,
+        file: File | None = None,
+    ) -> LoadResult:
         """Restore a whole checkpoint, which every rank reads."""
-        self._load("load", lambda contents: checkpoint.read(contents, path), options)
+        return self._load(
+            "load",
+            lambda contents: checkpoint.read(contents, one_file(path, file), strict),
+            options,
+            strict,
+        )
 
     def _load(
-        self, action: str, read: Callable[[Contents], tuple[Any, Any]], options: bool
-    ) -> None:
+        self, action: str, read: Callable[[Contents], Source], options: bool, strict: bool
+    ) -> LoadResult:
         with self._engine.exclusive():
             with self._team.meeting(action):
                 contents = self._contents(with_params=action == "load")
-                saved, params = read(contents)
-                load = prepare_load(contents, saved, options, params)
-                self._team.agree({"saved states": fingerprint([saved, params, bool(options)])})
-            load()
+                source = read(contents)
+                load = prepare_load(contents, source, options, strict)
+                facts = [source.saved, source.params, bool(options), bool(strict)]
+                self._team.agree({"saved states": fingerprint(facts)})
+            self._shares.whole.note_change([name in source.params for name in contents.state])
+            return load()
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(

@@ -66,16 +66,12 @@ def _constant(lr: float) -> tuple[float, ...]:
 
 def linear(start: float, end: float, *, steps: int) -> Callable[[int], float]:
     """A straight line from `start` at 0 to `end` at `steps`, then `end`."""
-    return _Schedule(
-        "linear", (_rate(start, "start"), _rate(end, "end")), _count(steps, "steps", 1)
-    )
+    return _Schedule("linear", (_rate(start, "start"), _rate(end, "end")), _count(steps, "steps"))
 
 
 def cosine(start: float, end: float = 0.0, *, steps: int) -> Callable[[int], float]:
     """Half a cosine from `start` at 0 to `end` at `steps`, then `end`."""
-    return _Schedule(
-        "cosine", (_rate(start, "start"), _rate(end, "end")), _count(steps, "steps", 1)
-    )
+    return _Schedule("cosine", (_rate(start, "start"), _rate(end, "end")), _count(steps, "steps"))
 
 
 def exponential(start: float, rate: float, *, steps: int = 1) -> Callable[[int], float]:

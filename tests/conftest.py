@@ -30,8 +30,10 @@ def installed(*modules):
 
 
 PRESENT = {
-    "peers": lambda: installed("torch", "optax", "sklearn", "keras", "transformers"),
-    "examples": lambda: installed("autograd", "matplotlib", "sklearn", "tqdm", "astropy"),
+    "peers": lambda: installed("torch", "optax", "equinox", "sklearn", "keras", "transformers"),
+    "examples": lambda: installed(
+        "autograd", "matplotlib", "sklearn", "tqdm", "astropy", "omegaconf"
+    ),
     "mpi": lambda: installed("mpi4py") and shutil.which("mpiexec"),
     "standin": standin.target,
     "amdgpu": lambda: standin.target() == "hip",

@@ -254,6 +254,16 @@ def case_options_for_each_element_and_by_name():
         sharded.step({**arrays(), "large": Patch(0, noise(61))})
 
 
+def case_loading_what_fits_with_extra():
+    old = Sharded(Adam, {"kept": noise(7), "head": noise(2)})
+    old.step({"kept": noise(7, seed=RANK), "head": noise(2)})
+    old.save(FOLDER / "old", extra={"epoch": 2})
+    new = Sharded(AdamW, {"kept": np.zeros(7), "head": np.zeros(3)})
+    assert new.load(FOLDER / "old", strict=False) == (["head"], ["head"], {"epoch": 2})
+    assert_close(new.params["kept"], old.params["kept"], 0)
+    assert_close(*(opt.state_dict()["state"]["kept"]["exp_avg"] for opt in (new, old)), 0)
+
+
 def case_a_communicator_of_some_ranks():
     opt = Sharded(Adam, np.zeros(3), comm.Split(RANK % 2), lr=1.0)
     opt.step(np.full(3, -1.0 if RANK % 2 else 1.0))

@@ -33,7 +33,7 @@ def nest(depth):
     [
         ({"w": 1.0}, TypeError, "'w' is a float"),
         ({"w": np.float64(1)}, TypeError, "'w' is a float64"),
-        ({"w": None}, TypeError, "'w' is a NoneType"),
+        ({"w": None}, ValueError, "no parameters"),
         ({"w": np.zeros(2, int)}, TypeError, "'w' has dtype int64"),
         ({"w": np.ma.zeros(2)}, TypeError, "'w' is a masked"),
         ({"w": np.zeros(2, object)}, TypeError, "'w' has dtype object"),

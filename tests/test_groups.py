@@ -145,11 +145,12 @@ def test_repr():
 
 
 def test_the_public_names():
-    public = {name for name in vars(numba_optim) if not name.startswith("_")} - {"mpi"}
+    public = {name for name in vars(numba_optim) if not name.startswith("_")} - {"mpi", "torch"}
     assert public | {"__version__"} == set(numba_optim.__all__)
     assert public == {
         *("Optimizer", "Adam", "AdamW", "RAdam", "TransformersAdamW", "StepResult", "SparseRows"),
         "Patch",
+        "LoadResult",
         *("LossScaler", "minimize", "available_targets", "TargetUnavailableError"),
         *("CheckpointError", "functional", "schedules"),
     }

@@ -18,7 +18,7 @@ LAYERS = [
     {"_io", "_mpi", "_members", "functional", "schedules"},
     {"_optimizer", "_loss_scaler"},
     {"_algorithms", "mpi"},
-    {"_tools"},
+    {"_tools", "torch"},
     {"_minimize"},
     {"__init__", "__main__"},
 ]

@@ -15,6 +15,8 @@ from numba_optim.schedules import cosine, exponential, linear, piecewise, warmup
         (warmup(2, steps=4), [0.5, 1, 1.5, 2, 2, 2]),
         (warmup(linear(1, 0, steps=2), steps=2), [0.5, 1, 1, 0.5, 0, 0]),
         (warmup(2, steps=0), [2] * 6),
+        (cosine(1, 0.5, steps=0), [0.5] * 6),
+        (linear(1, 0, steps=2.0), [1, 0.5, 0, 0, 0, 0]),
     ],
     ids=repr,
 )
@@ -26,7 +28,7 @@ def test_values_survive_pickle_and_repr(schedule, values):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: linear(1, 0, steps=0), "steps"),
+        (lambda: linear(1, 0, steps=1.5), "steps"),
         (lambda: cosine(float("nan"), steps=1), "start"),
         (lambda: exponential(1, -0.5), "rate"),
         (lambda: piecewise([1], [1]), "need 2 values"),

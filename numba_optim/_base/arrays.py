@@ -1,6 +1,7 @@
 """One description for NumPy arrays and device arrays."""
 
 import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -134,7 +135,11 @@ def writable_view(array: object, what: str, written: bool = True) -> View:
             f"{what} is a lazily conjugated or negated tensor, whose memory holds other values; "
             "make it with .resolve_conj().resolve_neg()"
         )
-    view = view_of(array, what)
+    try:
+        view = view_of(tensors.by_value(array) if tensors.is_tensor(array) else array, what)
+    except (TypeError, RuntimeError) as error:
+        let_through(error)
+        raise TypeError(f"{what} cannot be updated in place: {error}") from error
     if view is None:
         raise TypeError(
             f"{what} is a {type(array).__name__}, not an array that can be updated in place; "
@@ -158,8 +163,8 @@ def _way_to_share(value: object) -> str:
         inner = getattr(value, attribute, None)
         if isinstance(inner, np.ndarray) and inner.flags.writeable:
             return f"pass its .{attribute}, which shares its memory"
-    if tensors.is_tensor(value):
-        return "pass its .detach().numpy(), which shares its memory"
+    if isinstance(value, Iterator):
+        return "pass a list or a dict, such as dict(model.named_parameters())"
     if isinstance(value, memoryview) or hasattr(value, "buffer_info"):
         return "pass np.asarray(value), which shares its memory"
     return "make it a NumPy array with np.array(value), and use that array in your model too"

@@ -3,8 +3,6 @@
 import sys
 from typing import Any
 
-import numpy as np
-
 from .._kernels.formats import dtype_named
 
 
@@ -36,4 +34,8 @@ def by_value(tensor: Any) -> Any:
     torch = sys.modules["torch"]
     if tensor.dtype == torch.bfloat16:
         return tensor.view(torch.int16).numpy().view(dtype_named("bfloat16"))
-    return np.asarray(tensor)
+    return tensor.numpy()
+
+
+def note_change(written: list[Any]) -> None:
+    sys.modules["torch"].autograd.graph.increment_version(written)

@@ -1,19 +1,26 @@
-"""Nested dicts, lists and tuples: their shape, and the names of their leaves."""
+"""Nested mappings, lists, tuples and dataclasses: their shape, and the names of their leaves."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import dataclasses
+from collections import UserDict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 MAX_DEPTH = 100
 LONE_NAME = "param"
+ARRAY_PROTOCOLS = ("__array__", "__cuda_array_interface__", "__dlpack__")
 
 
 class Node(NamedTuple):
-    """A container with its children by key or index, or a leaf."""
+    """A container with its children by key, index or field, or a leaf."""
 
     name: str
     value: Any
     children: "dict[Any, Node] | None"
+    alias: str  # the name, with namedtuples' fields in place of their positions
+    inert: bool = False  # it is no parameter and holds none: None, or a dataclass's setting
 
     def leaves(self) -> Iterator["Node"]:
         if self.children is None:
@@ -23,56 +30,137 @@ class Node(NamedTuple):
                 yield from child.leaves()
 
 
-def outline(tree: Any, is_leaf: Callable[[Any], bool] = lambda value: False) -> Node:
+def is_dataclass(value: object) -> bool:
+    return dataclasses.is_dataclass(value) and not isinstance(value, type)
+
+
+def is_container(value: object) -> bool:
+    return _entries(value) is not None
+
+
+def _is_array(value: object) -> bool:
+    known = any(
+        hasattr(type(value), name) or name in getattr(value, "__dict__", ())
+        for name in ARRAY_PROTOCOLS
+    )
+    return known and not isinstance(value, np.generic | type)
+
+
+def _entries(value: Any) -> Mapping[Any, Any] | None:
+    """What a container holds, by key or by field. A sequence's keys are its indices."""
+    if isinstance(value, Mapping):
+        return value
+    if isinstance(value, list | tuple):
+        return dict(enumerate(value))
+    if is_dataclass(value) and not _is_array(value):
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    return None
+
+
+def outline(tree: object, is_leaf: Callable[[Any], bool] = lambda value: False) -> Node:
     """Record the shape of `tree`."""
 
-    def visit(value: Any, path: tuple[str, ...]) -> Node:
+    def visit(value: Any, path: tuple[str, ...], alias: str, in_dataclass: bool) -> Node:
         if len(path) > MAX_DEPTH:
             raise ValueError(
                 f"the tree at '{'/'.join(path[:4])}/...' contains itself or is nested more than "
                 f"{MAX_DEPTH} deep; flatten it"
             )
         name = "/".join(path) if path else LONE_NAME
-        if not isinstance(value, dict | list | tuple) or is_leaf(value):
-            return Node(name, value, None)
-        items = value.items() if isinstance(value, dict) else enumerate(value)
-        return Node(name, value, {key: visit(child, (*path, str(key))) for key, child in items})
+        entries = None if is_leaf(value) and not in_dataclass else _entries(value)
+        if entries is None:
+            inert = value is None or (in_dataclass and not _is_array(value))
+            return Node(name, value, {} if inert else None, alias[1:] or name, inert)
+        fields = getattr(value, "_fields", None) if isinstance(value, tuple) else None
+        below = in_dataclass or is_dataclass(value)
+        children = {
+            key: visit(child, (*path, str(key)), f"{alias}/{fields[key] if fields else key}", below)
+            for key, child in entries.items()
+        }
+        inert = in_dataclass and all(child.inert for child in children.values())
+        return Node(name, value, children, alias[1:], inert)
 
-    return visit(tree, ())
+    return visit(tree, (), "", False)
 
 
-def match(root: Node, tree: Any, what: str) -> list[Any]:
+def match(root: Node, tree: object, what: str, gradients: bool = True) -> list[Any]:
     """The leaves of `tree`, in the order of the outline. None stands for all that is below it."""
     leaves: list[Any] = []
-    _collect(root, tree, leaves, root, what)
+    _collect(root, tree, leaves, root, what, gradients)
     return leaves
 
 
 # Not a closure: a recursive one is a cycle, and would keep the arrays until garbage is collected.
-def _collect(node: Node, value: Any, leaves: list[Any], root: Node, what: str) -> None:
+def _collect(
+    node: Node, value: Any, leaves: list[Any], root: Node, what: str, gradients: bool
+) -> None:
     children = node.children
     if children is None:
         leaves.append(value)
     elif value is None:
         leaves.extend(None for _ in node.leaves())
+    elif node.inert:
+        if _would_train(value, node.value, gradients):
+            raise ValueError(
+                f"{what}: {node.name!r} is no parameter, since it held no array when the optimizer "
+                "was made, so it would go untrained; pass None for it, or make it an array"
+            )
     else:
-        problem = _difference(node, children, value)
-        if problem:
-            place = "" if node is root else f" at {node.name!r}"
-            raise ValueError(f"{what}{place}: {problem}")
+        entries = _as_entries(node, value)
+        if problem := _difference(node, children, value, entries):
+            raise ValueError(f"{what}{'' if node is root else f' at {node.name!r}'}: {problem}")
         for key, child in children.items():
-            _collect(child, value[key], leaves, root, what)
+            if child.children is None:
+                leaves.append(entries[key])
+            elif not child.inert or key in _keys(entries):
+                _collect(child, entries[key], leaves, root, what, gradients)
 
 
-def _difference(node: Node, children: dict[Any, Node], value: Any) -> str | None:
-    keyed = isinstance(node.value, dict)
-    if not isinstance(value, Mapping if keyed else list | tuple):
-        return f"expected a {'dict' if keyed else 'list or tuple'}, found a {type(value).__name__}"
-    keys = value if keyed else range(len(value))
+def _would_train(value: Any, setting: Any, gradients: bool) -> bool:
+    """Whether there is something floating in it. JAX passes a static field on as it is."""
+    if value is setting:
+        return False
+    if (entries := _entries(value)) is not None:
+        theirs = _entries(setting) or {}
+        return any(_would_train(item, theirs.get(key), gradients) for key, item in entries.items())
+    if isinstance(value, float | complex | np.inexact):
+        return gradients and not (
+            isinstance(setting, float | complex | np.inexact) and value == setting
+        )
+    name = str(getattr(value, "dtype", "")) if _is_array(value) else ""
+    return "float0" not in name and ("float" in name or "complex" in name)
+
+
+def _keys(entries: Any) -> Any:
+    return entries if isinstance(entries, Mapping) else range(len(entries))
+
+
+def _as_entries(node: Node, value: Any) -> Any:
+    """`value` in a form that the node's keys index, or None if it is another kind of container."""
+    if not isinstance(node.value, list | tuple):
+        return None if isinstance(value, list | tuple) else _entries(value)
+    fields = getattr(node.value, "_fields", None)
+    if fields and isinstance(value, tuple) and set(getattr(value, "_fields", ())) == set(fields):
+        return [getattr(value, field) for field in fields]
+    return (
+        value
+        if isinstance(value, Sequence) and not isinstance(value, str | bytes | memoryview)
+        else None
+    )
+
+
+def _difference(node: Node, children: dict[Any, Node], value: object, entries: Any) -> str | None:
+    if entries is None:
+        kind = "list or tuple" if isinstance(node.value, list | tuple) else "dict"
+        kind = type(node.value).__name__ if is_dataclass(node.value) else kind
+        return f"expected a {kind}, found a {type(value).__name__}"
+    keys, absent = _keys(entries), 0
     for key, child in children.items():
         if key not in keys:
-            return f"{child.name!r} is missing"
-    for key in keys if len(keys) != len(children) else ():
+            if not child.inert:
+                return f"{child.name!r} is missing"
+            absent += 1
+    for key in keys if len(keys) != len(children) - absent else ():
         if key not in children:
             return f"found the extra entry {key!r}"
     return None
@@ -81,12 +169,19 @@ def _difference(node: Node, children: dict[Any, Node], value: Any) -> str | None
 def rebuild(root: Node, leaves: Iterable[Any]) -> Any:
     """A new tree of the same shape and container types, with other leaves."""
     supply = iter(leaves)  # which the recursion shares, since iter(supply) is supply
+    if root.inert:
+        return root.value
     if root.children is None:
         return next(supply)
     values = {key: rebuild(child, supply) for key, child in root.children.items()}
     if isinstance(root.value, tuple):
         return getattr(root.value, "_make", tuple)(values.values())
+    if isinstance(root.value, Mapping) and not isinstance(root.value, dict | UserDict):
+        return type(root.value)(values)  # type: ignore[call-arg]  # a copy might share its insides
     container = copy.copy(root.value)
     for key, value in values.items():
-        container[key] = value
+        if isinstance(container, Mapping | list):
+            container[key] = value  # type: ignore[index]
+        else:
+            object.__setattr__(container, key, value)  # even if it is frozen
     return container

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,8 @@ def number(value: Any, name: str) -> float:
             let_through(error)
         except OverflowError:
             return math.inf if value > 0 else -math.inf
-    raise TypeError(f"{name} is {value!r}; it must be a real number")
+    hint = ". YAML takes 1e-3 for a string, and needs 1.0e-3" if isinstance(value, str) else ""
+    raise TypeError(f"{name} is {value!r}; it must be a real number{hint}")
 
 
 def non_negative(value: Any, name: str) -> float:
@@ -55,9 +57,23 @@ def flag(value: Any, name: str) -> bool:
     return bool(value)
 
 
+def plain(value: Any) -> Any:
+    """With dicts and lists in place of a configuration library's own containers."""
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
+    if (
+        type(value) in (float, str)
+        or not isinstance(value, Sequence)
+        or isinstance(value, str | bytes)
+    ):
+        return value
+    return (tuple if isinstance(value, tuple) else list)(map(plain, value))
+
+
 def pair(value: Any, name: str, form: str) -> tuple[Any, Any]:
     if isinstance(value, np.ndarray) and value.ndim:
         value = list(value)
+    value = value if type(value) is tuple else plain(value)
     if not isinstance(value, tuple | list) or len(value) != 2:
         raise ValueError(f"{name} is {value!r}; it must be a pair {form}")
     return value[0], value[1]

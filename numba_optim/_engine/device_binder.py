@@ -56,7 +56,7 @@ class DeviceBinder(TreeBinder):
     def __init__(self, plan: Plan, target: Target, parameters: Parameters, state: View) -> None:
         super().__init__(plan, target, parameters, state)
         self._on_device = parameters.views[0].on_device
-        self._owners = [view.owner for view in parameters.views]
+        self._owners = parameters.arrays
         self._readers = [_reader(owner.__class__) or id for owner in self._owners]
         self._param_facts: list[object] = []
         self._param_request = PLAIN
@@ -109,7 +109,7 @@ class DeviceBinder(TreeBinder):
 
     def _check_params(self) -> Request:
         parameters, owners = self.parameters, self._owners
-        arrays = match(parameters.root, parameters.tree, CHANGED)
+        arrays = match(parameters.root, parameters.tree, CHANGED, gradients=False)
         facts = list(map(operator.call, self._readers, owners))
         if _tensor_facts in self._readers:
             facts.append(tensors.current_stream(owners[self._readers.index(_tensor_facts)]))

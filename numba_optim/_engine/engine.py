@@ -8,13 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._guards import fork_safe_lock, uninterrupted
+from .._kernels.records import column
 from .._kernels.scalars import Group, Rule
+from .._kernels.table import Row
 from .._model.groups import GroupOptions, Groups
 from .._model.options import OPTIONS, LearningRate, as_record, changes_rows, encode
 from .._model.parameters import Parameters
 from .._model.schedule import Programmable, rate
 from .._plan.plan import Plan
-from .._result import StepResult
+from .._result import SKIPPED, StepResult
 from .._targets.protocol import Target
 from .device_binder import DeviceBinder
 from .lending import Loan, Turnstile
@@ -55,6 +57,7 @@ class Engine:
         binder = DeviceBinder if target.download else TreeBinder
         self.binder = binder(self.plan, target, parameters, self.state.arena)
         self._turnstile: Turnstile | None = None  # once compiled code has held the optimizer
+        self._active = column(Row, "active", self.plan.table.rows.here, len(parameters.views))
         self._dials: list[Dial] = []
         self._called: list[tuple[LearningRate, list[Group]]] = []  # schedules that Python evaluates
         self._programs: list[object] = []
@@ -77,6 +80,7 @@ class Engine:
         with self.exclusive():
             self.refuse_lending()
             self.parameters.check()
+            self.parameters.note_change()
             self._turnstile = self._turnstile or Turnstile(self.binder.binding)
             return Loan(owner, self, self._turnstile)
 
@@ -100,7 +104,10 @@ class Engine:
                 lr = rate(schedule, self.target.steps_completed(self.state.counts))
                 for record in records:
                     record.lr = lr
-            return self.binder.step(grads, grad_scale, found_inf)
+            result = self.binder.step(grads, grad_scale, found_inf)
+            if self.parameters.has_tensors and result is not SKIPPED:
+                self.parameters.note_change(self._active.tolist())
+            return result
 
     def refresh(self) -> None:
         """Adopt the user's edits to `param_groups`, or raise and keep the options as they are."""

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import _targets
+from .._base import tensors
 from .._base.arrays import View, writable_view
 from .._base.overlap import Territory
 from .._base.values import beta, non_negative, whole_number
@@ -100,6 +101,9 @@ class Function:
         checked = tuple(described(views[k], trusted=True) if k in views else None for k in LABELS)
         mode, request = self._mode | PARAMS_CHECKED, with_arrays(PLAIN, views.values())
         binder.step(Call(checked, packed, step, lr), grad_scale, found_inf, mode, request)
+        written = [*(out or (buffers[0], *buffers[2:4])), half_out]
+        if changed := list(filter(tensors.is_tensor, written)):
+            tensors.note_change(changed)
 
     def _pack_if_plain(self, *options: object) -> bytes | None:
         """Any other value could change while its hash stays the same."""

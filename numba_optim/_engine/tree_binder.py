@@ -15,7 +15,7 @@ from .._gradients import Patch, SparseRows
 from .._model.gradients import Gradient, as_gradient
 from .._model.parameters import Parameters
 from .._plan.binding import AS_LEAVES, OTHER_PARAMS, OTHER_TREE, PARAMS_CHECKED
-from .._plan.describe import REJECTED, Described, described, learn
+from .._plan.describe import REJECTED, Described, described, learn, learn_dtype
 from .._plan.plan import Plan
 from .._plan.tree_binding import REJECTION, Tree, Watched, bind_tree, lay_out
 from .._targets.protocol import Target
@@ -32,9 +32,14 @@ class TreeBinder(Binder):
         self.warned = False
 
         views = [*parameters.views, *(view for _, view in parameters.bases.values())]
-        watched = (Watched * len(views))(*[Watched(id(v.owner), v.address, v.size) for v in views])
-        for view in views:
-            learn(view.owner)
+        arrays = [*parameters.arrays, *(view.owner for _, view in parameters.bases.values())]
+        pairs = list(zip(arrays, views, strict=True))
+        watched = (Watched * len(views))(
+            *[Watched(id(a), view.address, view.size) for a, view in pairs]
+        )
+        for array, view in pairs:
+            learn(array)
+            learn_dtype(view.dtype)
         spans = np.array(
             sorted(span for t in self._territories for span in zip(t.starts, t.stops, strict=True)),
             np.int64,

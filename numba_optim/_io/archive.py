@@ -2,7 +2,9 @@
 
 import contextlib
 import errno
+import io
 import math
+import operator
 import os
 import secrets
 import shutil
@@ -11,7 +13,7 @@ import tokenize
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
-from typing import IO, Any
+from typing import IO, Any, TypeGuard
 
 import numpy as np
 from numpy.lib import format as npy
@@ -21,6 +23,7 @@ from .._errors import CheckpointError
 from .._kernels.formats import DType
 
 Path = str | bytes | os.PathLike[Any]
+File = Path | IO[bytes]
 # The zip's own checksums leave its headers out, so its comment holds one of the whole file.
 SEAL = b"numba_optim crc32 "
 DIGITS = 8
@@ -40,8 +43,25 @@ def _checksum(file: IO[bytes], length: int) -> bytes:
     return b"%08x" % crc
 
 
-def write_archive(path: Path, members: Iterable[tuple[str, Array]]) -> None:
-    """Replace `path` durably. The members are taken one at a time."""
+def _write_zip(file: IO[bytes], members: Iterable[tuple[str, Array]], comment: bytes) -> None:
+    with zipfile.ZipFile(file, "w") as archive:
+        archive.comment = comment
+        for member, array in members:
+            with archive.open(f"{member}.npy", "w", force_zip64=True) as stream:
+                npy.write_array(stream, array, allow_pickle=False)
+
+
+def _is_path(file: object) -> TypeGuard[Path]:
+    if isinstance(file, io.TextIOBase):
+        raise TypeError("the file is open in text mode; open it with 'wb' or 'rb'")
+    return not hasattr(file, "read") and not hasattr(file, "write")
+
+
+def write_archive(path: Any, members: Iterable[tuple[str, Array]]) -> None:
+    """Replace a path durably, or write to a file object. The members are taken one at a time."""
+    if not _is_path(path):  # it may not be readable, so it gets no seal
+        _write_zip(path, members, b"")
+        return
     final = os.path.realpath(os.fsdecode(path))  # a symbolic link stays one
     folder, name = os.path.split(final)
     if not os.path.isdir(folder):
@@ -57,11 +77,7 @@ def write_archive(path: Path, members: Iterable[tuple[str, Array]]) -> None:
         with open(draft, "x+b") as file:
             with contextlib.suppress(OSError):
                 shutil.copymode(final, draft)
-            with zipfile.ZipFile(file, "w") as archive:
-                archive.comment = SEAL + b"0" * DIGITS
-                for member, array in members:
-                    with archive.open(f"{member}.npy", "w", force_zip64=True) as stream:
-                        npy.write_array(stream, array, allow_pickle=False)
+            _write_zip(file, members, SEAL + b"0" * DIGITS)
             file.write(_checksum(file, file.seek(0, os.SEEK_END) - DIGITS))
             file.flush()
             os.fsync(file.fileno())
@@ -83,13 +99,27 @@ class Archive:
         self.size = file.seek(0, os.SEEK_END)
         file.seek(max(0, self.size - len(SEAL) - DIGITS))
         tail = file.read()
-        if tail.startswith(SEAL):
-            if _checksum(file, self.size - DIGITS) != tail[-DIGITS:]:
-                raise ValueError("its checksum is wrong")
-        elif not (tail[-22:].startswith(b"PK\5\6") and tail.endswith(b"\0\0")):
-            raise ValueError("it does not end as a checkpoint does")  # nor as np.savez ends one
         self._zip = zipfile.ZipFile(file)
-        self.members = {name.removesuffix(".npy") for name in self._zip.namelist()}
+        entries = [entry for entry in self._zip.infolist() if not entry.is_dir()]
+        # Zipping an unpacked checkpoint again may put its members in a folder.
+        heads = [
+            e.filename.removesuffix("meta.npy") for e in entries if e.filename.endswith("meta.npy")
+        ]
+        self._folder = min(heads, key=len, default="")
+        self.members = {e.filename.removeprefix(self._folder).removesuffix(".npy") for e in entries}
+        comment = self._zip.comment
+        file.seek(self.size - len(comment) - 2)
+        if file.read(2) != len(comment).to_bytes(2, "little"):
+            raise ValueError("it does not end as a zip file does")
+        # Another program that rewrites a checkpoint may keep its seal. Then the members' own
+        # checksums must do.
+        noted = any("/" not in member and member != "meta" for member in self.members)
+        rewritten = noted or all(
+            e.compress_type or e.extract_version != zipfile.ZIP64_VERSION for e in entries
+        )
+        sealed = sum(map(operator.eq, tail, SEAL)) > len(SEAL) // 2
+        if sealed and not rewritten and _checksum(file, self.size - DIGITS) != tail[-DIGITS:]:
+            raise ValueError("its checksum is wrong")
 
     def header(self, member: str) -> tuple[Shape, DType]:
         """What a member declares, which costs no allocation to find out."""
@@ -97,13 +127,13 @@ class Archive:
             raise CheckpointError(
                 f"the checkpoint lacks {member!r}, so it is foreign or incomplete"
             )
-        with self._zip.open(f"{member}.npy") as stream:
+        with self._zip.open(f"{self._folder}{member}.npy") as stream:
             if npy.read_magic(stream) != (1, 0):
                 raise ValueError(f"{member!r} has an unknown kind of header")
             shape, _, dtype = npy.read_array_header_1_0(stream)
             if (
                 stream.tell() + math.prod(shape) * dtype.itemsize
-                != self._zip.getinfo(f"{member}.npy").file_size
+                != self._zip.getinfo(f"{self._folder}{member}.npy").file_size
             ):
                 raise ValueError(f"{member!r} declares shape {shape}, which is not what it holds")
         return shape, dtype
@@ -112,17 +142,21 @@ class Archive:
         shape, dtype = self.header(member)
         if math.prod(shape) * dtype.itemsize > most_bytes:
             raise ValueError(f"{member!r} declares shape {shape}, which is too large")
-        with self._zip.open(f"{member}.npy") as stream:
+        with self._zip.open(f"{self._folder}{member}.npy") as stream:
             return np.asarray(npy.read_array(stream, allow_pickle=False))
 
 
 @contextlib.contextmanager
-def open_archive(path: Path) -> Iterator[Archive]:
+def open_archive(path: Any) -> Iterator[Archive]:
     """Whatever goes wrong in making sense of the file becomes a `CheckpointError`.
 
     The caller holds signal handlers back, so that their exceptions are not taken for damage.
     """
-    with open(os.fsdecode(path), "rb") as file:
+    name = repr(os.fsdecode(path)) if _is_path(path) else "the file"
+    with (
+        open(os.fsdecode(path), "rb") if _is_path(path) else contextlib.nullcontext(path) as opened
+    ):
+        file = opened if opened.seekable() else io.BytesIO(opened.read())
         try:
             yield Archive(file)
         except CheckpointError:
@@ -131,6 +165,12 @@ def open_archive(path: Path) -> Iterator[Archive]:
             if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
                 raise  # the disk has failed, and the file may be sound
             raise CheckpointError(
-                f"{os.fsdecode(path)!r} is damaged, or is not a checkpoint ({error}); "
-                "use another copy"
+                f"{name} is damaged, or is not a checkpoint ({error}); use another copy"
             ) from error
+
+
+def one_file(path: File | None, file: File | None) -> File:
+    """The first release named this argument `path`."""
+    if (path is None) == (file is None):
+        raise TypeError("pass one file: a path, or a binary file object")
+    return file if path is None else path  # type: ignore[return-value]

@@ -1,18 +1,24 @@
 """The layout of a checkpoint file. docs/checkpoints.md describes it."""
 
+import itertools
 import json
+import math
 from collections.abc import Iterator
 from typing import Any
 from urllib.parse import quote
 
 import numpy as np
 
-from .._base.arrays import Array
+from .._base.arrays import Array, Shape
+from .._engine.state import ENTRIES
 from .._errors import CheckpointError
-from .._kernels.formats import native
+from .._kernels.formats import dtype_named, native
 from .._model.options import OPTIONS
-from .archive import Archive, Path, open_archive
-from .state_dict import Contents, Stored, check_array, check_origin, same_keys, summary
+from .archive import Archive, File, open_archive
+from .contents import Contents, Stored
+from .extra import join_extra, split_extra
+from .partial import fits
+from .state_dict import Source, check_array, check_origin, same_keys, summary
 
 META = "meta"
 SIDES = ("low", "high")
@@ -29,10 +35,16 @@ def _arrays(contents: Contents) -> Iterator[tuple[str, str, Stored]]:
             yield entry, name, place
 
 
-def members(contents: Contents) -> Iterator[tuple[str, Array]]:
-    """The file's arrays by name, each one read only when its turn comes."""
+def _storable(values: Array) -> Array:
+    """The .npy format cannot name bfloat16."""
+    is_brain = values.dtype.name == "bfloat16"
+    return values.astype(native(values.dtype), copy=False).view(np.uint16) if is_brain else values
+
+
+def members(contents: Contents, extra: object = None) -> Iterator[tuple[str, Array]]:
+    """The file's arrays by name. All is checked at once, and each is read when its turn comes."""
     meta = summary(contents)
-    arrays = {}  # those among the options
+    arrays = {}  # those among the options and in `extra`
     for number, group in enumerate(meta["param_groups"]):
         for option, value in group.items():
             if isinstance(value, np.ndarray):
@@ -44,57 +56,88 @@ def members(contents: Contents) -> Iterator[tuple[str, Array]]:
             arrays.update({side: np.asarray(b) for side, b in given.items() if b is not None})
             group["bounds"] = [side if side in arrays else None for side in sides]
     meta["dtypes"] = {_member(entry, name): s.dtype.name for entry, name, s in _arrays(contents)}
-    yield META, np.frombuffer(json.dumps(meta).encode(), np.uint8)
-    yield from arrays.items()
-    for entry, name, place in _arrays(contents):
-        values = place.read()
-        if place.dtype.name == "bfloat16":  # which the .npy format cannot name
-            values = values.astype(place.dtype, copy=False).view(np.uint16)
-        yield _member(entry, name), values
+    if extra is not None:
+        meta["extra"], found = split_extra(extra)
+        meta["extra_arrays"] = [{"at": route, "dtype": array.dtype.name} for route, array in found]
+        arrays.update({f"extra/{k}": _storable(array) for k, (_, array) in enumerate(found)})
+    return itertools.chain(
+        [(META, np.frombuffer(json.dumps(meta).encode(), np.uint8)), *arrays.items()],
+        (
+            (_member(entry, name), _storable(place.read()))
+            for entry, name, place in _arrays(contents)
+        ),
+    )
 
 
-def read(contents: Contents, path: Path) -> tuple[dict[str, Any], dict[str, Array]]:
-    """A file's state dict and parameters, once its headers have shown that they fit."""
-    with open_archive(path) as archive:
+def read(contents: Contents, file: File, strict: bool) -> Source:
+    """A file's contents, once its headers have shown what fits."""
+    with open_archive(file) as archive:
         saved = json.loads(archive.read(META, max(archive.size, 2**26)).tobytes())
-        check_origin(saved, contents)
-        for name in contents.state:
-            same_keys(saved["state"][name], ["step"], f"the saved state of {name!r}")
-        wanted = {
-            _member(entry, name): (entry, name, place) for entry, name, place in _arrays(contents)
-        }
-        same_keys(saved["dtypes"], wanted, "the checkpoint")
-        for member, (entry, name, place) in wanted.items():
-            _check_header(archive, member, saved["dtypes"][member], place, f"{entry} of {name!r}")
+        check_origin(saved, contents, strict)
+        for name, entries in saved["state"].items():
+            same_keys(entries, ["step"], f"the saved state of {name!r}")
+        dtypes = saved["dtypes"]
+        wanted = (
+            _all_of(contents, archive, dtypes) if strict else _what_fits(contents, archive, saved)
+        )
 
-        largest = 8 * max(np.prod(place.shape, dtype=int) for place in contents.params.values())
-        for group in saved["param_groups"]:
-            limit = max(archive.size, int(largest))
+        largest = 8 * max(math.prod(place.shape) for place in contents.params.values())
+        limit = max(archive.size, largest)
+        for group in saved["param_groups"] if strict else ():
             for option, value in group.items():
-                if (
-                    isinstance(value, str)
-                    and option in OPTIONS
-                    and OPTIONS[option].operands
-                    and option != "bounds"
-                ):
+                if option == "bounds" and value is not None:
+                    group[option] = [side and archive.read(side, limit) for side in value]
+                elif isinstance(value, str) and option in OPTIONS and OPTIONS[option].operands:
                     group[option] = archive.read(value, limit)
-            if group["bounds"] is not None:
-                group["bounds"] = [side and archive.read(side, limit) for side in group["bounds"]]
         params = {}
-        for member, (entry, name, place) in wanted.items():
-            values = archive.read(member, 2**62)  # its header has been checked
-            values = values.astype(native(values.dtype), copy=False).view(place.dtype)
+        for entry, name in wanted:
+            values = _values(archive, _member(entry, name), dtypes[_member(entry, name)])
             if entry == "param":
                 params[name] = values
             else:
                 saved["state"][name][entry] = values
-    return saved, params
+        listed = saved.get("extra_arrays", [])
+        extra = join_extra(
+            saved.pop("extra", {}),
+            [each["at"] for each in listed],
+            lambda k: _values(archive, f"extra/{k}", listed[k]["dtype"]),
+        )
+    return Source(saved, params, extra)
 
 
-def _check_header(archive: Archive, member: str, declared: str, place: Stored, what: str) -> None:
-    shape, dtype = archive.header(member)
+def _values(archive: Archive, member: str, declared: str) -> Array:
+    values = archive.read(member, 2**62)  # the zip's own size for it bounds it
+    values = values.astype(native(values.dtype), copy=False)
+    return values.view(dtype_named(declared)) if declared == "bfloat16" else values
+
+
+def _all_of(contents: Contents, archive: Archive, dtypes: Any) -> list[tuple[str, str]]:
+    same_keys(
+        dtypes, {_member(entry, name) for entry, name, _ in _arrays(contents)}, "the checkpoint"
+    )
+    for entry, name, place in _arrays(contents):
+        shape = _shape(archive, dtypes, entry, name)
+        check_array(shape, dtypes[_member(entry, name)], place, f"{entry} of {name!r}")
+    return [(entry, name) for entry, name, _ in _arrays(contents)]
+
+
+def _what_fits(contents: Contents, archive: Archive, saved: Any) -> list[tuple[str, str]]:
+    """The state of any other parameter becomes None."""
+    wanted, dtypes = [], saved["dtypes"]
+    for name in saved["state"]:
+        entries = [entry for entry in ("param", *ENTRIES) if _member(entry, name) in dtypes]
+        (shape,) = {_shape(archive, dtypes, entry, name) for entry in entries}
+        if fits(contents, name, shape, dtypes[_member("param", name)].startswith("complex")):
+            wanted += [(entry, name) for entry in entries]
+        else:
+            saved["state"][name] = None
+    return wanted
+
+
+def _shape(archive: Archive, dtypes: Any, entry: str, name: str) -> Shape:
+    (shape, dtype), declared = archive.header(_member(entry, name)), dtypes[_member(entry, name)]
     if dtype.name != ("uint16" if declared == "bfloat16" else declared):
         raise CheckpointError(
-            f"{what} is listed as {declared} and stored as {dtype}: the file is damaged"
+            f"{entry} of {name!r} is listed as {declared} and stored as {dtype}, so it is damaged"
         )
-    check_array(shape, declared, place, what)
+    return shape

@@ -5,52 +5,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._base.arrays import Array, Shape, View
-from .._base.values import whole_number
+from .._base.arrays import Array, Shape
+from .._base.values import plain, whole_number
 from .._engine.engine import Engine
 from .._errors import CheckpointError, warn
-from .._kernels.formats import DType, native
 from .._model.gradients import values_of
 from .._model.options import OPTIONS, SETTINGS, STRUCTURAL, parse
-from .._targets.protocol import Target
+from .._result import LoadResult
+from .contents import Contents, Stored
+from .partial import Matched, match_partly
 
 FORMAT = 1
-
-
-class Stored(NamedTuple):
-    """An array as a checkpoint sees it, wherever it lives."""
-
-    shape: Shape
-    dtype: DType
-    read: Callable[[], Array]
-    write: Callable[[Array], None]
-
-
-class Contents(NamedTuple):
-    """All that an optimizer saves."""
-
-    engine: Engine
-    params: dict[str, Stored]
-    state: dict[str, dict[str, Stored]]
-
-
-def stored(view: View, target: Target) -> Stored:
-    return Stored(
-        view.shape,
-        native(view.dtype),
-        lambda: target.read(view),
-        lambda values: target.write(view, values),
-    )
-
-
-def contents_of(engine: Engine, with_params: bool = False) -> Contents:
-    names, target = engine.parameters.names, engine.target
-    params = zip(names, engine.parameters.check(), strict=True) if with_params else ()
-    state = {
-        name: {entry: stored(view, target) for entry, view in views.items()}
-        for name, views in zip(names, engine.state.views, strict=True)
-    }
-    return Contents(engine, {name: stored(view, target) for name, view in params}, state)
 
 
 def summary(contents: Contents) -> dict[str, Any]:
@@ -103,7 +68,7 @@ def same_keys(found: Any, wanted: Any, what: str) -> None:
             )
 
 
-def check_origin(saved: Any, contents: Contents) -> None:
+def check_origin(saved: Any, contents: Contents, strict: bool) -> None:
     """Refuse what a newer release or another algorithm has saved."""
     if (
         not isinstance(saved, Mapping)
@@ -120,10 +85,12 @@ def check_origin(saved: Any, contents: Contents) -> None:
         if key not in saved:
             raise CheckpointError(f"the state lacks {key!r}, so it is incomplete")
     name = contents.engine.algorithm.name
+    if not strict and isinstance(saved["state"], Mapping):
+        return
     if not isinstance(saved["optimizer"], str) or saved["optimizer"] != name:
         raise CheckpointError(
             f"the state was saved by {saved['optimizer']}, and this is {name}; "
-            "load it into the same class"
+            "load it into the same class, or with strict=False"
         )
     same_keys(saved["state"], contents.state, "the saved state")
 
@@ -155,41 +122,64 @@ def _saved_array(given: object, place: Stored, what: str) -> Array:
     return values
 
 
-def prepare_load(
-    contents: Contents, saved: Any, options: bool, params: Mapping[str, Array] | None = None
-) -> Callable[[], None]:
-    """Check a state dict, and return the function that loads it and any checked `params`.
-
-    Call both under `Engine.exclusive`.
-    """
-    check_origin(saved, contents)
-    engine = contents.engine
-    writes = [(contents.params[name], values) for name, values in (params or {}).items()]
-    counts = [saved["steps"]]
+def _match_exactly(
+    contents: Contents, state: Mapping[str, Any], params: Mapping[str, Array]
+) -> Matched:
+    matched = Matched(
+        [(contents.params[name], values) for name, values in params.items()], {}, [], []
+    )
     for name, wanted in contents.state.items():
-        entries = saved["state"][name]
-        same_keys(entries, ("step", *wanted), f"the saved state of {name!r}")
-        counts.append(entries["step"])
+        same_keys(state[name], ("step", *wanted), f"the saved state of {name!r}")
+        matched.counts[name] = state[name]["step"]
         for entry, place in wanted.items():
-            writes.append((place, _saved_array(entries[entry], place, f"{entry} of {name!r}")))
+            matched.writes.append(
+                (place, _saved_array(state[name][entry], place, f"{entry} of {name!r}"))
+            )
+    return matched
+
+
+class Source(NamedTuple):
+    """What there is to load."""
+
+    saved: Any  # a state dict
+    params: Mapping[str, Array] = {}
+    extra: Mapping[str, Any] = {}
+
+
+def prepare_load(
+    contents: Contents, source: Source, options: bool, strict: bool
+) -> Callable[[], LoadResult]:
+    """Check everything, and return the function that loads it. Hold `Engine.exclusive` for both."""
+    saved, engine = source.saved, contents.engine
+    check_origin(saved, contents, strict)
     try:
-        cells = np.array([whole_number(count, "a step count") for count in counts], np.int64)
-        adopt = _prepare_groups(engine, saved["param_groups"], options)
+        matched = (_match_exactly if strict else match_partly)(
+            contents, saved["state"], source.params
+        )
+        counts = np.array(engine.target.read(engine.state.counts))
+        counts[0] = whole_number(saved["steps"], "a step count")
+        for name, count in matched.counts.items():
+            counts[1 + engine.parameters.index[name]] = whole_number(count, "a step count")
+        adopt = (
+            _prepare_groups(engine, plain(saved["param_groups"])) if options and strict else None
+        )
     except CheckpointError:
         raise
     except (TypeError, ValueError) as error:
         raise CheckpointError(f"the saved state cannot be used: {error}") from error
 
-    def load() -> None:
-        for place, values in writes:
+    def load() -> LoadResult:
+        for place, values in matched.writes:
             place.write(values)
-        engine.target.write(engine.state.counts, cells)
-        adopt()
+        engine.target.write(engine.state.counts, counts)
+        if adopt:
+            adopt()
+        return LoadResult(matched.missing, matched.unexpected, dict(source.extra))
 
     return load
 
 
-def _prepare_groups(engine: Engine, saved: Any, restore: bool) -> Callable[[], None]:
+def _prepare_groups(engine: Engine, saved: Any) -> Callable[[], None]:
     groups = engine.groups
     members = [sorted(group["params"]) for group in groups.options]
     if not isinstance(saved, list | tuple) or not all(
@@ -199,10 +189,8 @@ def _prepare_groups(engine: Engine, saved: Any, restore: bool) -> Callable[[], N
     if [sorted(group.get("params", ())) for group in saved] != members:
         raise CheckpointError(
             "the state was saved with other parameter groups; "
-            "make the optimizer with the same groups="
+            "make the optimizer with the same groups=, or load with options=False"
         )
-    if not restore:
-        return lambda: None
     restored, settings, unscheduled = [], {}, False
     for number, (theirs, ours) in enumerate(zip(saved, groups.options, strict=True)):
         owner, wide = f"the saved param_groups[{number}]", SETTINGS if number == 0 else ()

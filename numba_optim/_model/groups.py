@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from .._base.values import non_negative
+from .._base.values import non_negative, plain
 from .._errors import warn
 from .._kernels.operands import moment_names
 from .membership import name_members, spread_by_name
@@ -19,7 +19,7 @@ class Groups:
 
     def __init__(self, owner: str, given: GroupOptions, parameters: Parameters) -> None:
         self._parameters, defaults = parameters, defaults_of(owner)
-        given = spread_by_name(given, parameters)
+        given = spread_by_name(plain(given), parameters)
         common = {name: value for name, value in given.items() if name != "groups"}
         checked = {**defaults, **parse(common, defaults, owner)}
         self.settings = {name: checked.pop(name) for name in SETTINGS}

@@ -9,6 +9,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from .._base.trees import outline
+from .._base.values import plain
 from .options import OPTIONS, SETTINGS
 from .parameters import Parameters
 
@@ -21,7 +22,7 @@ class Finder:
 
     @functools.cached_property
     def _sorted(self) -> list[str]:
-        return sorted(self._parameters.names)
+        return sorted({*self._parameters.names, *self._parameters.aliases})
 
     @functools.cached_property
     def _by_segment(self) -> dict[str, list[str]]:
@@ -41,7 +42,10 @@ class Finder:
         fewest = min(lists, key=len, default=None)
         if fewest is None or last - first < len(fewest):
             fewest = self._sorted[first:last]
-        return [name for name in fewest if fnmatchcase(name, pattern)]
+        found = [name for name in fewest if fnmatchcase(name, pattern)]
+        # A pattern means namedtuples' fields only if it matches none of the names themselves.
+        named = [name for name in found if name in self._parameters.index]
+        return named or [self._parameters.aliases[alias] for alias in found]
 
     def no_match(self, where: str, shown: str) -> ValueError:
         names = self._parameters.names
@@ -88,11 +92,10 @@ def _identity(value: object) -> object:
 
 def name_members(groups: Any, parameters: Parameters) -> list[dict[str, Any]]:
     """`groups=` with every member replaced by the names that it stands for."""
+    groups = plain(groups)
     if not isinstance(groups, list | tuple) or not all(isinstance(g, Mapping) for g in groups):
         raise TypeError('groups must be a list of dicts, like [{"params": ["b"], "lr": 0.1}]')
-    by_identity = {
-        id(v.owner): name for name, v in zip(parameters.names, parameters.views, strict=True)
-    }
+    by_identity = {id(parameters.given(slot)): name for name, slot in parameters.index.items()}
     owner: dict[str, int] = {}
     named, finder = [], Finder(parameters)
     for number, group in enumerate(groups):
@@ -101,10 +104,11 @@ def name_members(groups: Any, parameters: Parameters) -> list[dict[str, Any]]:
                 f"groups[{number}] has no 'params'; list its names, patterns or arrays"
             )
         names: set[str] = set()
-        members = group["params"]
+        if (members := group["params"]) is None:
+            raise finder.no_match(f"groups[{number}]", "None")
         if isinstance(members, set | frozenset | type({}.keys()) | type({}.values())):
             members = list(members)
-        for _, member, _ in outline(members).leaves():
+        for member in (leaf.value for leaf in outline(members).leaves()):
             if not isinstance(member, str):
                 found = [by_identity[id(member)]] if id(member) in by_identity else []
             else:

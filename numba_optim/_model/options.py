@@ -91,11 +91,8 @@ def _one_of(*choices: str) -> Callable[[Any, str], str]:
 
 def _seed(value: Any, name: str) -> int:
     # Any size will do: NumPy's seed sequences hand out 128 bits.
-    return (
-        int(value)
-        if isinstance(value, numbers.Integral) and int(value) > 1
-        else whole_number(value, name)
-    )
+    large = isinstance(value, numbers.Integral) and int(value) > 1
+    return int(value) if large else whole_number(value, name)
 
 
 def _moment_dtype(value: Any, name: str) -> str | None:
@@ -111,7 +108,7 @@ def _moment_dtype(value: Any, name: str) -> str | None:
 
 
 def _state_dtype(value: Any, name: str) -> Any:
-    if isinstance(value, tuple | list):
+    if isinstance(value, Sequence) and not isinstance(value, str):
         first, second = (_moment_dtype(side, name) for side in pair(value, name, "for (m, v)"))
     else:
         first = second = _moment_dtype(value, name)

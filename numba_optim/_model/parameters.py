@@ -1,10 +1,12 @@
 """The user's parameters: naming them, and noticing when one is no longer what it was."""
 
 import contextlib
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from .._base import tensors
 from .._base.arrays import Array, Shape, View, host_view, writable_view
 from .._base.overlap import Territory
 from .._base.trees import match, outline
@@ -22,7 +24,12 @@ class Parameters:
         self.index: dict[str, int] = {}
         self.labels: list[str] = []
         self.views: list[View] = []
-        for name, array, _ in self.root.leaves():
+        leaves = list(self.root.leaves())
+        self.arrays = [leaf.value for leaf in leaves]
+        self.aliases = {leaf.alias: leaf.name for leaf in leaves if leaf.alias != leaf.name}
+        self._tensors = [slot for slot, array in enumerate(self.arrays) if tensors.is_tensor(array)]
+        self.has_tensors = bool(self._tensors)
+        for name, array in ((leaf.name, leaf.value) for leaf in leaves):
             if name in self.index:
                 raise ValueError(f"two parameters are both named {name!r}; rename a key")
             self.index[name] = len(self.views)
@@ -59,7 +66,12 @@ class Parameters:
 
     def given(self, slot: int) -> Any:
         """The user's own array."""
-        return self.views[slot].owner
+        return self.arrays[slot]
+
+    def note_change(self, changed: Sequence[object] | None = None) -> None:
+        """Tell autograd of the tensors that were written, by default all. `changed` is by slot."""
+        if slots := [slot for slot in self._tensors if changed is None or changed[slot]]:
+            tensors.note_change([self.arrays[slot] for slot in slots])
 
     def fit(self, slot: int, values: Array, name: str) -> Array:
         """The array that an option gives, with a value for each element of a parameter."""
@@ -71,10 +83,12 @@ class Parameters:
 
     def check(self) -> list[View]:
         """Describe the arrays as they are now, having made sure that they are the same ones."""
-        arrays = match(self.root, self.tree, CHANGED)
+        arrays = match(self.root, self.tree, CHANGED, gradients=False)
         views = []
-        for label, before, array in zip(self.labels, self.views, arrays, strict=True):
-            if array is not before.owner:
+        for label, before, array, own in zip(
+            self.labels, self.views, arrays, self.arrays, strict=True
+        ):
+            if array is not own:
                 raise ValueError(
                     f"{label} was replaced in its container, so updates would not reach it; "
                     "write p[...] = new to change its values"

@@ -29,6 +29,7 @@ class Shares(Parameters):
             for slot, span in enumerate(spans)
         ]
         super().__init__(dict(zip(whole.names, self.arrays, strict=True)))
+        self.aliases = whole.aliases
 
     def flat_whole(self, slot: int) -> Array:
         return flat(np.asarray(self.whole.views[slot].owner))  # type: ignore[no-any-return]

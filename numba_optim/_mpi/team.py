@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -90,12 +90,12 @@ def _digest(value: object) -> bytes:
 
 def fingerprint(value: Any) -> object:
     """`value` with a checksum in place of each array in it, whatever that array's layout."""
-    if isinstance(value, dict):
-        return {key: fingerprint(item) for key, item in value.items()}
+    if isinstance(value, Mapping):
+        return sorted((str(key), fingerprint(item)) for key, item in value.items())
     if isinstance(value, list | tuple):
         return [fingerprint(item) for item in value]
-    if isinstance(value, np.ndarray):
-        return value.shape, _checksum(value)
+    if hasattr(value, "__array__"):
+        return np.shape(value), _checksum(np.asarray(value))
     return "a function" if callable(value) else value
 
 

@@ -95,7 +95,7 @@ def _suits(row: Row, operand: int, found: Description, mode: int) -> bool:
     kind = found.format & KIND
     if operand == PARAM:
         row.formats[PARAM] = found.format
-    if not fits(row, found) or (row.stored >> operand & 1 and not found.writable):
+    if not fits(row, found) or (row.stored >> operand & 1 and found.writable <= 0):
         return False
     if operand == EXP_AVG_SQ or operand == EXP_AVG_SQ_OUT:  # noqa: SIM102
         if kind == FLOAT16 or (kind == BFLOAT16 and not mode & COARSE_IS_KNOWN):

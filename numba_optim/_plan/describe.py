@@ -22,6 +22,7 @@ from .._native import objects as py
 from .._native.compiling import call, lazily, symbol
 
 MOST_AXES = 64
+WITH_NOTICE = -1  # as `writable`: only if Python then tells autograd
 # What compiled code reports. A negative status is the token of a `Lazy` that it needs.
 FINE, REJECTED, FAILED = range(3)  # FAILED means that a Python exception is set
 
@@ -253,7 +254,7 @@ def _describe_tensor(value: int, function: int, found: Description) -> int:
         return _excuse()
     size = tensor.kind_and_bits[1] >> 3
     found.format = known.by_kind_and_size[32 * tensor.kind_and_bits[0] + size]
-    found.address, found.unit, found.writable = tensor.address + tensor.offset, size, 1
+    found.address, found.unit, found.writable = tensor.address + tensor.offset, size, WITH_NOTICE
     if tensor.device[0] != ON_CPU or tensor.lanes[0] != 1 or tensor.address == 0:
         return REJECTED
     status = _take_axes(found, tensor.ndim[0], tensor.shape, tensor.strides)

@@ -1,6 +1,8 @@
 """The compiled half of binding a tree of gradients to an optimizer's plan."""
 
-from .._base.trees import Node
+from collections.abc import Mapping
+
+from .._base.trees import Node, is_container
 from .._kernels.jit import jitable
 from .._kernels.operands import PARAM
 from .._kernels.records import Record, accessor, record, words_at
@@ -22,7 +24,8 @@ from .geometry import select_all
 from .patches import patch_binder, patch_type
 from .sparse import sparse_binder, sparse_type
 
-DICT, LIST, TUPLE, OTHER = range(4)
+DICT, LIST, TUPLE, MAPPING, DATACLASS, OTHER = range(6)
+_attribute_error = py.identity("AttributeError", AttributeError)
 REJECTION = object()
 held_marker = py.identity("rejection", REJECTION)
 
@@ -37,8 +40,9 @@ class Container(Record):
 
 @record
 class Child(Record):
-    key: int  # an object in a dict, else an index
+    key: int  # an index in a sequence, else an object
     place: int
+    setting: int  # if it is no parameter, the object that stands there
 
 
 @record
@@ -66,12 +70,14 @@ tree_at = accessor(Tree)
 
 
 def _kind(node: Node) -> int:
-    """OTHER for what only Python can index: a container, or a key, with behaviour of its own."""
+    """OTHER for a sequence with behaviour of its own, which only Python indexes."""
     for kind, plain in ((DICT, dict), (LIST, list), (TUPLE, tuple)):
         methods = ("__getitem__", "__len__", "__contains__")
         if all(getattr(type(node.value), m, None) is getattr(plain, m) for m in methods):
-            return kind if all(type(key) in (str, int) for key in node.children or ()) else OTHER
-    return OTHER
+            return kind if all(type(key) in (str, int) for key in node.children or ()) else MAPPING
+    if isinstance(node.value, Mapping):
+        return MAPPING
+    return OTHER if isinstance(node.value, list | tuple) else DATACLASS
 
 
 def lay_out(root: Node, tree: Tree) -> object:
@@ -79,7 +85,7 @@ def lay_out(root: Node, tree: Tree) -> object:
     nodes = [root]
     for node in nodes:
         nodes += (node.children or {}).values()
-    branches = [node for node in nodes if node.children is not None]
+    branches = [node for node in nodes if node.children is not None and is_container(node.value)]
     places = {id(node): place for place, node in enumerate([*root.leaves(), *branches])}
     containers, children = (Container * (len(branches) + 1))(), (Child * len(nodes))()
     supply = iter(children)
@@ -87,17 +93,39 @@ def lay_out(root: Node, tree: Tree) -> object:
         kind, members = _kind(node), node.children or {}
         containers[number] = Container(kind, id(type(node.value)), places[id(node)], len(members))
         for (key, member), child in zip(members.items(), supply, strict=False):
-            child.key = key if kind in (LIST, TUPLE) else id(key)
-            child.place = places[id(member)]
+            child.key = key if kind in (LIST, TUPLE, OTHER) else id(key)
+            child.place, child.setting = (
+                places.get(id(member), 0),
+                id(member.value) * (id(member) not in places),
+            )
     tree.params, tree.root, tree.container_count = id(root.value), places[id(root)], len(branches)
     tree.containers, tree.children = containers[0], children[0]
     return containers, children
 
 
 @jitable
-def _walk(tree: Tree, root: int, leaves: int) -> int:
+def _item(container: int, kind: int, key: int) -> int:
+    """A new reference, or 0."""
+    if kind == DATACLASS or kind == MAPPING:
+        if kind == MAPPING:
+            return py.item_of(container, key) if py.contains(container, key) > 0 else 0
+        item = py.attribute(container, key)
+        if item == 0 and py.raised_a(_attribute_error()) != 0:
+            py.clear_error()
+        return item
+    if kind == LIST:
+        item = words_at(py.list_at(container).items)[key]
+    else:
+        item = py.dict_item(container, key) if kind == DICT else py.tuple_item(container, key)
+    py.retain(item)
+    return item
+
+
+@jitable
+def _walk_tree(address: int, root: int) -> int:
     """A new list of the objects in a tree, or 0 if the tree does not have the planned shape."""
-    held = py.new_list(leaves + tree.container_count)
+    tree = tree_at(address)
+    held = py.new_list(table_at(tree.binding.table).row_count + tree.container_count)
     if held == 0:
         return 0
     items, child = words_at(py.list_at(held).items), tree.children
@@ -107,10 +135,16 @@ def _walk(tree: Tree, root: int, leaves: int) -> int:
         planned = tree.containers[index]
         container, kind = items[planned.place], planned.kind
         found = py.object_at(container).type
-        if found != planned.type:
-            if kind == DICT or kind == OTHER:
-                kind = kind if found == py.dict_type() else OTHER
-            else:
+        if found != planned.type:  # a plain container stands for any of its kind
+            if found == py.dict_type():
+                kind = (
+                    MAPPING
+                    if kind == MAPPING
+                    else DICT
+                    if kind == DICT or kind == DATACLASS
+                    else OTHER
+                )
+            elif kind == LIST or kind == TUPLE:
                 kind = (
                     LIST
                     if found == py.list_type()
@@ -118,20 +152,26 @@ def _walk(tree: Tree, root: int, leaves: int) -> int:
                     if found == py.tuple_type()
                     else OTHER
                 )
-        absent = container == py.none()  # which stands for all that is below it
-        whole = absent or (kind != OTHER and py.length_of(container) == planned.length)
-        for _ in range(planned.length if whole else 0):
-            if absent:
-                item = container
-            elif kind == DICT:
-                item = py.dict_item(container, child.key)
-            elif kind == LIST:
-                item = words_at(py.list_at(container).items)[child.key]
             else:
-                item = py.tuple_item(container, child.key)
-            whole &= item != 0
-            py.retain(item)
-            items[child.place] = item
+                kind = OTHER
+        absent = container == py.none()  # which stands for all that is below it
+        whole = (
+            absent
+            or kind == DATACLASS
+            or (kind != OTHER and py.length_of(container) == planned.length)
+        )
+        for _ in range(planned.length):
+            if not whole:
+                break
+            if absent:
+                py.retain(container)
+            item = container if absent else _item(container, kind, child.key)
+            whole = item != 0
+            if child.setting == 0:
+                items[child.place] = item
+            else:
+                whole = item == child.setting or item == py.none()
+                py.release(item)
             child = child[1]
         if not whole:
             py.release(held)
@@ -145,7 +185,7 @@ def _is_param(row: Row, found: Description) -> bool:
     for k in range(row.ndim if same else 0):
         axis = row.layout[k]
         same &= words_at(found.shape)[k] == axis.length
-        same &= words_at(found.strides)[k] * found.unit == axis.strides[PARAM]
+        same &= words_at(found.strides)[k] * found.unit == axis.strides[PARAM] or axis.length == 1
     return same
 
 
@@ -153,7 +193,7 @@ def _is_param(row: Row, found: Description) -> bool:
 def _check_params(tree: Tree, found: Description) -> int:
     """Whether the parameters are still the same arrays, over the same memory."""
     table = table_at(tree.binding.table)
-    held, status = _walk(tree, tree.params, table.row_count), FINE
+    held, status = _walk_tree(tree.here, tree.params), FINE
     if held == 0:
         return OTHER_PARAMS
     for index in range(tree.watched_count):
@@ -183,8 +223,8 @@ def _bind_tree(self: int, arguments: int, count: int) -> int:
     table = table_at(binding.table)
     if mode & AS_LEAVES:
         py.retain(grads)
-    held = grads if mode & AS_LEAVES else _walk(tree, grads, table.row_count)
-    status = FINE if mode & PARAMS_CHECKED else _check_params(tree, found)
+    held = grads if mode & AS_LEAVES else _walk_tree(tree.here, grads)
+    status = FINE if mode & PARAMS_CHECKED or py.raised() != 0 else _check_params(tree, found)
     if py.raised() != 0:
         py.release(held)
         return 0

@@ -60,6 +60,7 @@ def run(arguments: argparse.Namespace) -> Report:
     param, placed = place(start), [place(gradient) for gradient in gradients]
     opt: Optimizer = OPTIMIZERS[arguments.optimizer](param, target=arguments.target, **options)
     state = opt.state["param"]
+    reference = Reference(type(opt).__name__, dict(opt.param_groups[0]), start)
 
     def timed(steps: int, found_inf: bool = arguments.found_inf) -> float:
         given = {"grad_scale": scale, "found_inf": found_inf} if arguments.amp else {}
@@ -78,7 +79,6 @@ def run(arguments: argparse.Namespace) -> Report:
         timed(2)
     wide = [reals(gradient) / scale for gradient in gradients]
     taken = [wide[0]] + [wide[number % 2] for number in range(VERIFIED_STEPS - 1)]
-    reference = Reference(type(opt).__name__, opt.param_groups[0], start)
     for gradient in taken:
         reference.step(gradient)
     p, m, v = reference.p, reference.m, reference.v

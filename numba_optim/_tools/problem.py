@@ -10,6 +10,7 @@ import numpy as np
 
 from .._base.arrays import Array, hides_elements, host_view
 from .._base.trees import Node, match, outline, rebuild
+from .._base.values import plain
 from .._gradients import Patch, SparseRows
 from .._model.bounds import round_inward
 from .._model.gradients import as_gradient
@@ -127,7 +128,7 @@ class Problem:
     def _rename_members(self, groups: object, leaves: list[Node]) -> object:
         """A group may name an array of x0, of which the optimizer only sees the copy."""
         copies = {id(leaf.value): x for leaf, x in zip(leaves, self._x, strict=True)}
-        root = outline(groups)
+        root = outline(plain(groups))
         return rebuild(
             root,
             [

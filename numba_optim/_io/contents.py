@@ -1,0 +1,45 @@
+"""An optimizer's arrays as a checkpoint sees them."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from .._base.arrays import Array, Shape, View
+from .._engine.engine import Engine
+from .._kernels.formats import DType, native
+from .._targets.protocol import Target
+
+
+class Stored(NamedTuple):
+    """An array as a checkpoint sees it, wherever it lives."""
+
+    shape: Shape
+    dtype: DType
+    read: Callable[[], Array]
+    write: Callable[[Array], None]
+
+
+class Contents(NamedTuple):
+    """All that an optimizer saves."""
+
+    engine: Engine
+    params: dict[str, Stored]
+    state: dict[str, dict[str, Stored]]
+
+
+def stored(view: View, target: Target) -> Stored:
+    return Stored(
+        view.shape,
+        native(view.dtype),
+        lambda: target.read(view),
+        lambda values: target.write(view, values),
+    )
+
+
+def contents_of(engine: Engine, with_params: bool = False) -> Contents:
+    names, target = engine.parameters.names, engine.target
+    params = zip(names, engine.parameters.check(), strict=True) if with_params else ()
+    state = {
+        name: {entry: stored(view, target) for entry, view in views.items()}
+        for name, views in zip(names, engine.state.views, strict=True)
+    }
+    return Contents(engine, {name: stored(view, target) for name, view in params}, state)

@@ -14,7 +14,7 @@ from .jit import specialised
 from .lanes import Lanes, cast, imaginary, like, magnitude, where
 from .memory import At, Machine, numberer
 from .rule import clamp, descend, flush, moments, moments_of_modulus, within_modulus
-from .scalars import CLIP, CONJUGATE, L2, MODULUS, NO_EPS, STOCHASTIC, STRIDED, Scalars
+from .scalars import CLIP, CONJUGATE, L2, MODULUS, NESTEROV, NO_EPS, STOCHASTIC, STRIDED, Scalars
 from .storage import codec
 from .table import Row, Table
 from .variant import Variant
@@ -57,6 +57,7 @@ def make_update(variant: Variant, machine: Machine) -> Update:
     real, copies = variant.real, variant.copies
     l2, clip, conjugate, stochastic, no_eps = variant.does(L2, CLIP, CONJUGATE, STOCHASTIC, NO_EPS)
     amsgrad, master, has_low, has_high = variant.has(op.MAX_EXP_AVG_SQ, op.MASTER, op.LOW, op.HIGH)
+    (nesterov,) = variant.does(NESTEROV)
     has_out, has_half_out = variant.has(op.PARAM_OUT, op.HALF_OUT)
     has_max_abs, has_rate, has_frozen = variant.has(op.MAX_ABS, op.RATE, op.FROZEN)
     is_complex, average_up = (
@@ -116,11 +117,11 @@ def make_update(variant: Variant, machine: Machine) -> Update:
             g = g + s.l2 * old_p
 
         m, v = average_up(g, old_m, old_v, s)
-        push, peak = m, v
+        push, peak = m * s.ahead + g * s.gain1 if nesterov else m, v
         if coarse_m:
             # What rounding takes from m would have moved the parameter later. Move it now.
-            m = cast(keep(cast(push, float32), cast(old_m, float32)), real)
-            push = push + s.carry * (push - m)
+            kept = cast(keep(cast(m, float32), cast(old_m, float32)), real)
+            push, m = push + (m - kept) * s.carry, kept
         if amsgrad:
             old_peak = read_peak(at)
             peak = where(old_peak > v, old_peak, v)

@@ -25,6 +25,7 @@ class Group(Record):
     maximize: float
     conjugate_grad: float
     modulus: float
+    nesterov: float
     max_grad_value: float
     max_group_norm: float
     max_grad_norm: float
@@ -36,7 +37,7 @@ class Group(Record):
 
 
 # What changes a kernel's code. A feature that is off is compiled out.
-L2, CLIP, CONJUGATE, MODULUS, STOCHASTIC, NO_EPS, STRIDED = (1 << bit for bit in range(7))
+L2, CLIP, CONJUGATE, MODULUS, NESTEROV, STOCHASTIC, NO_EPS, STRIDED = (1 << b for b in range(8))
 
 
 @jitable
@@ -46,6 +47,7 @@ def features_of(h: Group, unscales: bool) -> int:
         | CLIP * (unscales or h.max_grad_value + h.max_group_norm + h.max_grad_norm > 0.0)
         | CONJUGATE * (h.conjugate_grad > 0.0)
         | MODULUS * (h.modulus > 0.0)
+        | NESTEROV * (h.nesterov > 0.0)
         | STOCHASTIC * (h.stochastic_rounding > 0.0)
         | NO_EPS * (h.eps < 2.0**-126)  # the denominator could be zero
     )
@@ -70,6 +72,7 @@ class Scalars(NamedTuple):
     decay: float
     pace: float
     late_decay: float
+    ahead: float  # with Nesterov momentum, ahead·m + (1−β1)·g takes the place of m
     carry: float  # how many steps' worth of movement a part of m has yet to give
 
 
@@ -149,6 +152,7 @@ def make_scalars(rule: Rule) -> Callable[[Group, int, float], Scalars]:
             decay=lr * decoupled_decay,
             pace=pace,
             late_decay=lr * decoupled_decay * decays_late,
+            ahead=h.beta1 * bc1 / (bc1 + (1.0 - h.beta1) * (1.0 - bc1)),
             carry=bc1 / (1.0 - h.beta1) - 1.0,
         )
 

@@ -48,6 +48,7 @@ class Options(TypedDict, total=False):
 class AdamWOptions(Options, total=False):
     eps_placement: ByName[Literal["corrected", "raw"]]
     amsgrad: ByName[bool]
+    nesterov: ByName[bool]
 
 
 class AdamOptions(AdamWOptions, total=False):
@@ -187,6 +188,7 @@ OPTIONS = {
     **{name: option._replace(in_every_save=True) for name, option in _FIRST_RELEASE.items()},
     "frozen": Option(False, each.parse_frozen, "rows", operands=each.frozen_operands),
     "max_abs": Option(None, each.parse_max_abs, "rows", operands=each.max_abs_operands),
+    "nesterov": Option(False, flag, only=("Adam", "AdamW")),
     "complex_moment": Option("parts", _one_of("parts", "modulus"), encode=_encode_moment),
 }
 SETTINGS = tuple(name for name, option in OPTIONS.items() if option.scope == "optimizer")

@@ -76,6 +76,10 @@ ROWS = {
         OURS: make.ours(LARGE, stochastic_rounding=True, **BFLOAT16),
         "torch fused": make.torch_fused(LARGE, dtype=torch.bfloat16),
     },
+    "2^25, packed state": lambda: {
+        OURS: make.ours(LARGE, state_dtype="packed"),
+        "float32 state": make.ours(LARGE),
+    },
     "matmul, then a 10^6 step": lambda: {
         OURS: make.after_a_matmul(make.ours(MILLION)),
         "torch fused": make.after_a_matmul(make.torch_fused(MILLION)),

@@ -14,6 +14,7 @@ from ._engine.engine import Algorithm, Engine
 from ._errors import warn
 from ._io import checkpoint
 from ._io.archive import File, one_file, write_archive
+from ._io.averages import averaged
 from ._io.contents import contents_of
 from ._io.state_dict import Source, prepare_load, to_dict
 from ._kernels.scalars import Rule
@@ -75,6 +76,11 @@ class Optimizer(Members):
     def params(self) -> Any:
         """The tree that was given."""
         return self._engine.parameters.tree
+
+    def averaged(self) -> Any:
+        """A new tree like `params`, of the averages. A parameter that has none is copied."""
+        with self._engine.exclusive():
+            return averaged(contents_of(self._engine, with_params=True), self._engine.parameters)
 
     def state_dict(self) -> dict[str, Any]:
         """A deep copy of the state and the options, on the host."""

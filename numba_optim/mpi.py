@@ -23,6 +23,7 @@ from ._engine.tree_binder import MISMATCH, check_gradients
 from ._guards import uninterrupted
 from ._io import checkpoint
 from ._io.archive import File, one_file, write_archive
+from ._io.averages import averaged
 from ._io.contents import Contents, Stored, contents_of, stored
 from ._io.state_dict import Source, prepare_load, summary, to_dict
 from ._kernels.formats import compute_dtype, native
@@ -210,6 +211,11 @@ class Sharded(Members):
             options = fingerprint(summary(contents))
             self._team.agree({"options or step counts": options})
         return contents
+
+    def averaged(self) -> Any:
+        """The whole averages, on every rank. It is collective."""
+        with self._engine.exclusive():
+            return averaged(self._agreed_contents("averaged", with_params=True), self._shares.whole)
 
     def state_dict(self) -> dict[str, Any]:
         """The whole state, on every rank."""

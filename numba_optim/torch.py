@@ -14,7 +14,8 @@ import torch
 from . import _algorithms, _targets
 from ._base.arrays import View
 from ._engine.engine import Engine
-from ._engine.live_state import ParameterState
+from ._engine.live_state import MOMENTS, ParameterState
+from ._engine.state import ENTRIES
 from ._model.options import SETTINGS, STRUCTURAL, defaults_of, parse
 from ._model.parameters import Parameters
 from ._optimizer import algorithm_of
@@ -79,12 +80,21 @@ class _Run:
         for slot, param in enumerate(self.params):
             if saved := owner.state.get(param):
                 state = ParameterState(engine, slot)
-                # A master copy is made again from the parameter, and an average from the next step.
-                wanted = [e for e in state if e in saved or e not in ("master", "average")]
-                if lacking := [entry for entry in wanted if entry not in saved]:
+                # A master copy is made again from the parameter, and so is an average.
+                moments = (
+                    ["packed"]
+                    if "packed" in saved and "packed" in engine.state.views[slot]
+                    else MOMENTS
+                )
+                others = [
+                    e
+                    for e in state
+                    if e not in MOMENTS and (e in saved or e not in ("master", "average"))
+                ]
+                if lacking := [entry for entry in (*moments, *others) if entry not in saved]:
                     raise ValueError(f"the state of {parameters.labels[slot]} lacks {lacking[0]!r}")
-                for entry in wanted:
-                    target.write(*state.checked(entry, saved[entry]))
+                for write in state.writes({entry: saved[entry] for entry in (*moments, *others)}):
+                    target.write(*write)
         return engine
 
     def show(self, owner: "_Adapter", slots: Iterable[int]) -> None:
@@ -94,7 +104,8 @@ class _Run:
         for slot in slots:
             views = {"step": state.count(slot), **state.views[slot]}
             self.shown[slot] = {entry: self._tensor(view, slot) for entry, view in views.items()}
-            owner.state[self.params[slot]].pop("master", None)
+            for entry in ENTRIES.keys() - views.keys():
+                owner.state[self.params[slot]].pop(entry, None)
             owner.state[self.params[slot]].update(self.shown[slot])
 
     def _tensor(self, view: View, slot: int) -> torch.Tensor:
@@ -138,7 +149,7 @@ class _Run:
             for name, value in owner.options_of(group, known).items():
                 if value is known[name]:
                     continue
-                if name in (*STRUCTURAL, *SETTINGS) and value != known[name]:
+                if name in (*STRUCTURAL, *SETTINGS, "average") and value != known[name]:
                     return False
                 if self.engine and name not in SETTINGS:
                     self.engine.groups.public[1 + number][name] = value

@@ -41,6 +41,7 @@ UPDATES = {
     ),
     "strided": variant(C64._replace(swapped=True), F64, C64, C64, features=STRIDED),
     "complex": variant(*[C64] * 4, max_abs=BOUND, features=MODULUS),
+    "packed, averaged": variant(F32, F32, packed=Format("uint16"), average=F32, number=I32),
     "outputs": variant(*[F64] * 4, **OUTPUTS),
 }
 KERNELS = {

@@ -176,7 +176,7 @@ def case_bad_input_on_one_rank_raises_on_all():
 
 def case_a_write_that_fails_half_way():
     opt, _ = pair(AdamW)
-    write, calls = np.lib.format.write_array, []
+    write, calls = np.lib.format.write_array_header_1_0, []
 
     def failing(*args, **kwargs):
         calls.append(1)
@@ -185,7 +185,7 @@ def case_a_write_that_fails_half_way():
         write(*args, **kwargs)
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(OSError, match="No space"):  # noqa: PT012
-        patch.setattr(np.lib.format, "write_array", failing)
+        patch.setattr(np.lib.format, "write_array_header_1_0", failing)
         opt.save(FOLDER / "half")
     assert not opt.step(arrays(1)).skipped
     assert not list(FOLDER.glob("*half*"))
@@ -262,6 +262,19 @@ def case_loading_what_fits_with_extra():
     assert new.load(FOLDER / "old", strict=False) == (["head"], ["head"], {"epoch": 2})
     assert_close(new.params["kept"], old.params["kept"], 0)
     assert_close(*(opt.state_dict()["state"]["kept"]["exp_avg"] for opt in (new, old)), 0)
+
+
+def case_packed_state_and_averages():
+    more = {"state_dtype": "packed", "average": 0.5, "nesterov": True}
+    sharded, single = (Sharded(Adam, arrays(), **more), Adam(arrays(), **more))
+    for step in range(3):
+        grads = {**arrays(step), "half": None}
+        single.step(grads)
+        sharded.step(grads if RANK == 0 else dict.fromkeys(grads), grad_scale=1 / RANKS)
+    if RANKS != 3:  # whose reciprocal is not exact
+        assert bits([sharded.averaged(), sharded.state_dict()]) == bits(
+            [single.averaged(), single.state_dict()]
+        )
 
 
 def case_a_communicator_of_some_ranks():

@@ -28,7 +28,7 @@ def test_values_survive_pickle_and_repr(schedule, values):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: linear(1, 0, steps=1.5), "steps"),
+        (lambda: linear(1, 0, steps=-1), "steps"),
         (lambda: cosine(float("nan"), steps=1), "start"),
         (lambda: exponential(1, -0.5), "rate"),
         (lambda: piecewise([1], [1]), "need 2 values"),

@@ -24,6 +24,18 @@ class Throughput:
         return float(np.median(times)) / count / size * 1e9
 
 
+class Packed:
+    params, param_names = ((10**4, 2**24),), ("size",)
+
+    def setup(self, size):
+        if not hasattr(Adam, "averaged"):
+            raise NotImplementedError  # a release that lacks it
+        self.case = warmed_up("AdamW", (size,), state_dtype="packed")
+
+    def time_3_steps(self, size):
+        take_steps(*self.case, 3)
+
+
 class Small:
     params = (ALGORITHMS,)
     param_names = ("algorithm",)

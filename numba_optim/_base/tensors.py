@@ -39,3 +39,9 @@ def by_value(tensor: Any) -> Any:
 
 def note_change(written: list[Any]) -> None:
     sys.modules["torch"].autograd.graph.increment_version(written)
+
+
+def like(tensor: Any, values: Any) -> Any:
+    """A new tensor of the same dtype, on the same device."""
+    exact = values.astype("float32") if values.itemsize == 2 else values
+    return tensor.detach().new_tensor(exact)

@@ -193,6 +193,6 @@ def _is_dial(name: str, group: GroupOptions) -> bool:
     plain = option.effect == "number" and option.scope == "group"
     return (
         plain
-        and name != "max_group_norm"
+        and name not in ("max_group_norm", "average")
         and not (callable(group[name]) or changes_rows(name, group[name]))
     )

@@ -8,10 +8,12 @@ import numpy as np
 from .._base.arrays import Array, View
 from .._base.values import whole_number
 from .._errors import warn
+from .._kernels import packed
 from .._model.gradients import values_of
 from .engine import Engine
 
 Write = tuple[View, Array]
+MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def _commit(engine: Engine, writes: list[Write]) -> None:
@@ -35,16 +37,34 @@ class ParameterState(Mapping[str, Any]):
         if entry == "step":
             with engine.lock:
                 return int(engine.target.read(engine.state.count(self._slot)))
+        if "packed" in self._views and entry in MOMENTS:
+            with engine.lock:
+                copy = packed.decode(engine.target.read(self._views["packed"]))[entry]
+            copy.flags.writeable = False  # a write would be lost
+            return copy
         return engine.target.expose(self._views[entry])
 
     def __setitem__(self, entry: str, value: object) -> None:
-        _commit(self._engine, [self.checked(entry, value, broadcast=True)])
+        _commit(self._engine, self.writes({entry: value}, broadcast=True))
+
+    def writes(self, given: Mapping[str, object], broadcast: bool = False) -> list[Write]:
+        """Check some entries. Packed moments are written together."""
+        writes = {entry: self.checked(entry, value, broadcast) for entry, value in given.items()}
+        if "packed" in self._views and writes.keys() & MOMENTS:
+            m, v = (writes.pop(entry)[1] if entry in writes else self[entry] for entry in MOMENTS)
+            writes["packed"] = self._views["packed"], packed.encode(m, v)
+        return list(writes.values())
 
     def checked(self, entry: str, value: object, broadcast: bool = False) -> Write:
         what = f"{entry} of {self._engine.parameters.labels[self._slot]}"
         if entry == "step":
             return self._engine.state.count(self._slot), np.array(whole_number(value, what))
-        view, values = self._views[entry], values_of(value, what)
+        if "packed" in self._views and entry in MOMENTS:
+            view = self._views["packed"]
+            view = view._replace(dtype=np.dtype(complex if view.dtype.itemsize == 4 else float))
+        else:
+            view = self._views[entry]
+        values = values_of(value, what)
         if values.dtype.kind == "c" and view.dtype.kind != "c":
             raise TypeError(f"{what} is complex and the parameter is real; pass its .real")
         ends = zip(values.shape[::-1], view.shape[::-1], strict=False)
@@ -59,10 +79,11 @@ class ParameterState(Mapping[str, Any]):
         return view, np.broadcast_to(values.astype(view.dtype), view.shape)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(("step", *self._views))
+        moments = MOMENTS if "packed" in self._views else ()
+        return iter(("step", *moments, *(entry for entry in self._views if entry != "packed")))
 
     def __len__(self) -> int:
-        return 1 + len(self._views)
+        return 1 + len(self._views) + ("packed" in self._views)
 
     def __reduce__(self) -> tuple[Any, ...]:
         with self._engine.exclusive():
@@ -91,7 +112,7 @@ class States(dict[str, ParameterState]):
                     f"the state of {name!r} must be a dict of {list(self[name])}, and is {found}; "
                     "to change one entry, write opt.state[name][entry] = value"
                 )
-            writes += [self[name].checked(entry, value) for entry, value in given.items()]
+            writes += self[name].writes(given)
         _commit(self._engine, writes)
 
     def __setitem__(self, name: str, given: Mapping[str, Any]) -> None:

@@ -7,7 +7,17 @@ import numpy as np
 
 from .._base.arrays import Array, View, dense_strides, host_view
 from .._kernels.formats import DType
-from .._kernels.operands import EXP_AVG, EXP_AVG_SQ, HIGH, LOW, MASTER, MAX_ABS, NUMBER, PARAM
+from .._kernels.operands import (
+    EXP_AVG,
+    EXP_AVG_SQ,
+    HIGH,
+    LOW,
+    MASTER,
+    MAX_ABS,
+    NUMBER,
+    PACKED,
+    PARAM,
+)
 from .._model.groups import GroupOptions
 from .._model.options import OPTIONS
 from .._model.parameters import Parameters
@@ -48,7 +58,9 @@ def plan_rows(
                         "max_abs; widen one"
                     )
         rounded = (EXP_AVG, EXP_AVG_SQ, MASTER if MASTER in operands else PARAM)
-        if group["stochastic_rounding"] and any(operands[k].dtype.itemsize == 2 for k in rounded):
+        if PACKED in operands or (
+            group["stochastic_rounding"] and any(operands[k].dtype.itemsize == 2 for k in rounded)
+        ):
             # In C order and by name, so that neither the layout nor the tree's order matters.
             first, strides = 4 * parameters.first_element(slot), dense_strides(param.shape, 4)
             operands[NUMBER] = View(first, param.shape, strides, np.dtype(np.int32), None, True)

@@ -22,7 +22,7 @@ class State:
     """`views[slot]` maps entry names to a parameter's arrays, which all lie in `arena`."""
 
     def __init__(self, parameters: Parameters, groups: Groups, target: Target) -> None:
-        self._target = target
+        self._target, self._parameters = target, parameters
         places, end = [], 0
         for slot, param in enumerate(parameters.views):
             options = groups.options[groups.of_parameter[slot]]
@@ -51,9 +51,13 @@ class State:
         return self.counts.part(8 + 8 * slot, (), (), self.counts.dtype)
 
     def reset(self) -> None:
-        for views in self.views:
+        if any("average" in views for views in self.views):
+            self._parameters.check()
+        for views, param in zip(self.views, self._parameters.views, strict=True):
             for entry, view in views.items():
-                if not OPERANDS[ENTRIES[entry]].starts_as_param:
+                if entry == "average":
+                    self._target.write(view, self._target.read(param))
+                elif not OPERANDS[ENTRIES[entry]].starts_as_param:
                     self._target.write(view, np.zeros((), view.dtype))
         self._target.write(self.counts, np.zeros((), np.int64))
 

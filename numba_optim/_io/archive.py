@@ -43,12 +43,24 @@ def _checksum(file: IO[bytes], length: int) -> bytes:
     return b"%08x" % crc
 
 
+def _write_array(stream: IO[bytes], array: Array) -> None:
+    """As NumPy's `write_array`, which would copy 32 MiB at a time."""
+    header = npy.header_data_from_array_1_0(array)
+    npy.write_array_header_1_0(stream, header)
+    flags: Any = ["external_loop", "buffered", "zerosize_ok"]
+    order: Any = "F" if header["fortran_order"] else "C"
+    for piece in np.nditer(
+        array, flags, buffersize=PIECE // max(array.itemsize, 1) or 1, order=order
+    ):
+        stream.write(np.asarray(piece).tobytes())
+
+
 def _write_zip(file: IO[bytes], members: Iterable[tuple[str, Array]], comment: bytes) -> None:
     with zipfile.ZipFile(file, "w") as archive:
         archive.comment = comment
         for member, array in members:
             with archive.open(f"{member}.npy", "w", force_zip64=True) as stream:
-                npy.write_array(stream, array, allow_pickle=False)
+                _write_array(stream, array)
 
 
 def _is_path(file: object) -> TypeGuard[Path]:

@@ -7,9 +7,13 @@ import numpy as np
 
 from .._base.arrays import Array, Shape
 from .._errors import CheckpointError
+from .._kernels import packed
 from .._kernels.formats import is_floating
 from .._model.gradients import values_of
 from .contents import Contents, Stored
+
+# What an entry starts from if it was not saved.
+STAND_INS = {"max_exp_avg_sq": "exp_avg_sq", "average": "master"}
 
 
 class Matched(NamedTuple):
@@ -20,8 +24,11 @@ class Matched(NamedTuple):
 
 
 def fits(contents: Contents, name: str, shape: Shape, is_complex: bool) -> bool:
-    place = contents.state[name]["exp_avg"] if name in contents.state else None
-    return place is not None and (place.shape, place.dtype.kind == "c") == (shape, is_complex)
+    if name not in contents.state:
+        return False
+    parameters, place = contents.engine.parameters, next(iter(contents.state[name].values()))
+    ours_is_complex = parameters.views[parameters.index[name]].dtype.kind == "c"
+    return (place.shape, ours_is_complex) == (shape, is_complex)
 
 
 def _converted(values: Array, place: Stored, what: str) -> tuple[Stored, Array]:
@@ -39,19 +46,31 @@ def match_partly(
 ) -> Matched:
     matched = Matched([], {}, [], [])
     for name, entries in state.items():
-        if entries is not None and not (
-            isinstance(entries, Mapping) and {"step", "exp_avg", "exp_avg_sq"} <= set(entries)
-        ):
+        if entries is None:
+            matched.unexpected.append(name)
+            continue
+        found = set(entries) if isinstance(entries, Mapping) else set()
+        if not ({"step", "exp_avg", "exp_avg_sq"} <= found or {"step", "packed"} <= found):
             raise CheckpointError(f"the saved state of {name!r} is incomplete")
-        theirs = {
-            e: values_of(v, f"{e} of {name!r}") for e, v in (entries or {}).items() if e != "step"
-        }
-        if not theirs or not fits(
-            contents, name, theirs["exp_avg"].shape, theirs["exp_avg"].dtype.kind == "c"
+        theirs = {e: values_of(v, f"{e} of {name!r}") for e, v in entries.items() if e != "step"}
+        moment = theirs["packed" if "packed" in theirs else "exp_avg"]
+        if "packed" in theirs and moment.dtype.name not in ("uint16", "uint32"):
+            raise CheckpointError(f"packed of {name!r} is {moment.dtype}, so the state is damaged")
+        if not fits(
+            contents, name, moment.shape, moment.dtype.kind == "c" or moment.dtype.name == "uint32"
         ):
             matched.unexpected.append(name)
             continue
-        ours, matched.counts[name] = contents.state[name], state[name]["step"]
+        ours, matched.counts[name] = dict(contents.state[name]), entries["step"]
+        if "packed" in ours:
+            codes = theirs.pop("packed", None)
+            if codes is None:
+                if theirs["exp_avg_sq"].shape != moment.shape:
+                    raise CheckpointError(f"the moments of {name!r} differ in shape")
+                codes = packed.encode(theirs.pop("exp_avg"), theirs.pop("exp_avg_sq"))
+            matched.writes.append((ours.pop("packed"), codes))
+        elif "packed" in theirs:
+            theirs.update(packed.decode(theirs.pop("packed")))
         if name in params:
             param, master = params[name], theirs.get("master")
             if master is not None and master.shape == param.shape:  # else the user's edit wins
@@ -61,7 +80,7 @@ def match_partly(
         for entry, place in ours.items():
             if entry not in theirs and entry != "master":  # that is made again from the parameter
                 matched.missing.append(f"{name}/{entry}")
-            values = theirs.get(entry, theirs["exp_avg_sq"] if entry == "max_exp_avg_sq" else None)
+            values = theirs.get(entry, theirs.get(STAND_INS.get(entry, entry)))
             if values is not None:
                 matched.writes.append(_converted(values, place, f"{entry} of {name!r}"))
         used = {*ours, *["master"] * (name in params)}

@@ -13,6 +13,7 @@ from .halves import LARGEST_HALF, SMALLEST_HALF, random_bits, step_key
 from .jit import specialised
 from .lanes import Lanes, cast, imaginary, like, magnitude, where
 from .memory import At, Machine, numberer
+from .packed import pack, unpack
 from .rule import clamp, descend, flush, moments, moments_of_modulus, within_modulus
 from .scalars import CLIP, CONJUGATE, L2, MODULUS, NESTEROV, NO_EPS, STOCHASTIC, STRIDED, Scalars
 from .storage import codec
@@ -77,6 +78,12 @@ def make_update(variant: Variant, machine: Machine) -> Update:
     )  # fmt: skip
     read_max_abs, read_rate = (variant.reader(k, machine) for k in (op.MAX_ABS, op.RATE))
     read_frozen = variant.reader(op.FROZEN, machine, uint32)
+    is_packed, has_average = variant.has(op.PACKED, op.AVERAGE)
+    read_packed, read_average = (
+        variant.reader(op.PACKED, machine, uint32),
+        variant.reader(op.AVERAGE, machine),
+    )
+    write_packed, write_average = (variant.writer(k, machine) for k in (op.PACKED, op.AVERAGE))
     new_m = op.EXP_AVG_OUT if has_out else op.EXP_AVG
     write_p = variant.writer(
         op.PARAM_OUT if has_out else op.PARAM, machine, stochastic and not master
@@ -102,7 +109,12 @@ def make_update(variant: Variant, machine: Machine) -> Update:
             g = cast(read_g(at) * turn.scale, real)
         else:
             g = read_g(at) * s.scale * s.rescale if clip else read_g(at) * s.scale
-        old_p, old_m, old_v = read_p(at), read_m(at), read_v(at)
+        old_p = read_p(at)
+        if is_packed:
+            narrow_m, narrow_v = unpack(read_packed(at))
+            old_m, old_v = cast(narrow_m, real), cast(narrow_v, real)
+        else:
+            old_m, old_v = read_m(at), read_v(at)
         if master:
             # A stored value that the master copy does not round to is the user's edit.
             precise = read_master(at)
@@ -131,7 +143,8 @@ def make_update(variant: Variant, machine: Machine) -> Update:
         else:
             k, a = like(g, s.k), like(g, s.a)
         p = descend(old_p, push, peak, k, a, s, no_eps)
-        m, v = flush(g, m, v, smallest_normal)  # only now, so that the square root need not wait
+        if not is_packed:  # whose codes reach zero by themselves
+            m, v = flush(g, m, v, smallest_normal)  # only now, so that the root need not wait
         if has_max_abs:
             most = read_max_abs(at)
             p = within_modulus(p, most, epsilon) if is_complex else clamp(p, most * -1, most)
@@ -153,8 +166,17 @@ def make_update(variant: Variant, machine: Machine) -> Update:
         else:
             noise_p = noise_m = noise_v = None  # type: ignore[assignment]
         write_p(at, p, noise_p)
-        write_m(at, m, noise_m)
-        write_v(at, v, noise_v)
+        if is_packed:
+            # Another key, so that this noise is independent of the parameter's.
+            noise, _, _ = random_bits(number(at), ~turn.key)
+            bits = pack(cast(m, float32), cast(v, float32), noise)
+            write_packed(at, where(frozen, read_packed(at), bits) if has_frozen else bits, None)
+        else:
+            write_m(at, m, noise_m)
+            write_v(at, v, noise_v)
+        if has_average:
+            average, gain = read_average(at), s.average_gain
+            write_average(at, where(gain == 1, p, average + (p - average) * gain), None)
         if amsgrad:
             write_peak(at, peak, noise_v)
         if master:

@@ -13,7 +13,16 @@ DType = np.dtype[Any]
 FLOATS = ("float64", "float32", "float16", "bfloat16")
 COMPLEX_PARTS = {"complex128": "float64", "complex64": "float32"}
 # The bytes in one real of each kind. A code is a kind's place here, from 1, plus the flags below.
-KINDS = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2, "int32": 4, "int64": 8, "bool": 1}
+KINDS = {
+    "float64": 8,
+    "float32": 4,
+    "float16": 2,
+    "bfloat16": 2,
+    "int32": 4,
+    "int64": 8,
+    "bool": 1,
+    "uint16": 2,
+}
 KIND, COMPLEX, SWAPPED, UNIFORM = 15, 16, 32, 64
 _SIZES = sum(size << 4 * place for place, size in enumerate(KINDS.values(), 1))
 
@@ -55,6 +64,8 @@ def item_size(code: int) -> int:
 @functools.lru_cache(maxsize=256)
 def format_of(dtype: DType) -> Format | None:
     """None if the kernels cannot read the dtype."""
+    if dtype.name == "uint32":  # the packed moments of a complex element
+        return Format("uint16", complex=True)
     name = COMPLEX_PARTS.get(dtype.name, dtype.name)
     return Format(name, dtype.kind == "c", not dtype.isnative) if name in KINDS else None
 

@@ -39,7 +39,7 @@ def moment_names(options: Mapping[str, Any]) -> tuple[str | None, str | None]:
 
 def _moment(which: int, needs: str | None = None) -> StateRule:
     def rule(param: DType, options: Mapping[str, Any]) -> DType | None:
-        if needs and not options.get(needs):
+        if (needs and not options.get(needs)) or options["state_dtype"] == "packed":
             return None
         name = moment_names(options)[which]
         dtype = dtype_named(name) if name else compute_dtype(param)
@@ -53,6 +53,18 @@ def _moment(which: int, needs: str | None = None) -> StateRule:
     return rule
 
 
+def _packed(param: DType, options: Mapping[str, Any]) -> DType | None:
+    if options["state_dtype"] != "packed":
+        return None
+    if options.get("amsgrad"):
+        raise ValueError("cannot have both amsgrad and state_dtype='packed'; drop one")
+    return np.dtype(np.uint32 if param.kind == "c" else np.uint16)
+
+
+def _average(param: DType, options: Mapping[str, Any]) -> DType | None:
+    return None if options["average"] is None else compute_dtype(param)
+
+
 def _master(param: DType, options: Mapping[str, Any]) -> DType | None:
     return np.dtype(np.float32) if options["master_weights"] and param.itemsize == 2 else None
 
@@ -63,6 +75,8 @@ EXP_AVG = _declare("exp_avg", "updated", _moment(0))
 EXP_AVG_SQ = _declare("exp_avg_sq", "updated", _moment(1))
 MAX_EXP_AVG_SQ = _declare("max_exp_avg_sq", "updated", _moment(1, needs="amsgrad"))
 MASTER = _declare("master", "updated", _master, starts_as_param=True)
+PACKED = _declare("packed", "updated", _packed)  # in place of the two moments
+AVERAGE = _declare("average", "updated", _average, starts_as_param=True)
 LOW = _declare("low", "read")
 HIGH = _declare("high", "read")
 MAX_ABS = _declare("max_abs", "read")

@@ -26,6 +26,7 @@ class Group(Record):
     conjugate_grad: float
     modulus: float
     nesterov: float
+    average: float
     max_grad_value: float
     max_group_norm: float
     max_grad_norm: float
@@ -73,6 +74,7 @@ class Scalars(NamedTuple):
     pace: float
     late_decay: float
     ahead: float  # with Nesterov momentum, ahead·m + (1−β1)·g takes the place of m
+    average_gain: float  # 1 at a parameter's first step
     carry: float  # how many steps' worth of movement a part of m has yet to give
 
 
@@ -153,6 +155,7 @@ def make_scalars(rule: Rule) -> Callable[[Group, int, float], Scalars]:
             pace=pace,
             late_decay=lr * decoupled_decay * decays_late,
             ahead=h.beta1 * bc1 / (bc1 + (1.0 - h.beta1) * (1.0 - bc1)),
+            average_gain=1.0 - h.average * (t > 1),
             carry=bc1 / (1.0 - h.beta1) - 1.0,
         )
 

@@ -12,6 +12,8 @@ from .jit import Type, specialised
 from .lanes import Lanes, cast
 from .memory import At, Machine, Read, Write, loader, storer
 
+HALVES = ("float16", "bfloat16")
+
 
 class Codec(NamedTuple):
     """Between float32 and the bits of a 16-bit format."""
@@ -30,7 +32,7 @@ def codec(name: str, machine: Machine) -> Codec:
 
 @functools.cache
 def make_read(operand: int, stored: Format, real: Type, machine: Machine) -> Read:
-    if stored.bytes != 2:
+    if stored.name not in HALVES:
         return loader(operand, stored, real, machine)
     load, decode = loader(operand, stored, uint32, machine), codec(stored.name, machine).decode
 
@@ -47,7 +49,7 @@ def make_write(
 ) -> Write:
     """The noise that it takes is for stochastic rounding to 16 bits."""
     store = storer(operand, stored, machine)
-    if stored.bytes > 2:
+    if stored.name not in HALVES:
         return store
     encode = codec(stored.name, machine).encode
     from_double, bfloat16 = real == float64, stored.name == "bfloat16"

@@ -24,6 +24,7 @@ class Options(TypedDict, total=False):
     """The options of every optimizer."""
 
     lr_scale: ByName[ArrayLike]
+    average: ByName[float | None]
     frozen: ByName[ArrayLike]
     max_abs: ByName[ArrayLike | None]
     complex_moment: ByName[Literal["parts", "modulus"]]
@@ -108,7 +109,15 @@ def _moment_dtype(value: Any, name: str) -> str | None:
     return COMPLEX_PARTS.get(found, found)
 
 
+def _average(value: Any, name: str) -> float | None:
+    if value is not None and not 0 <= number(value, name) <= 1:
+        raise ValueError(f"{name} is {value!r}; it must be a decay from 0 to 1, or None")
+    return None if value is None else number(value, name)
+
+
 def _state_dtype(value: Any, name: str) -> Any:
+    if isinstance(value, str) and value == "packed":
+        return value
     if isinstance(value, Sequence) and not isinstance(value, str):
         first, second = (_moment_dtype(side, name) for side in pair(value, name, "for (m, v)"))
     else:
@@ -189,6 +198,7 @@ OPTIONS = {
     "frozen": Option(False, each.parse_frozen, "rows", operands=each.frozen_operands),
     "max_abs": Option(None, each.parse_max_abs, "rows", operands=each.max_abs_operands),
     "nesterov": Option(False, flag, only=("Adam", "AdamW")),
+    "average": Option(None, _average),
     "complex_moment": Option("parts", _one_of("parts", "modulus"), encode=_encode_moment),
 }
 SETTINGS = tuple(name for name, option in OPTIONS.items() if option.scope == "optimizer")

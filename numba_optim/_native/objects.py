@@ -112,6 +112,7 @@ dict_item, list_item, tuple_item = (_c_api(f"Py{n}_GetItem", 2) for n in ("Dict"
 new_list, new_int = _c_api("PyList_New", 1), _c_api("PyLong_FromLongLong", 1)
 new_bytearray, attribute = _c_api("PyByteArray_FromStringAndSize", 2), _c_api("PyObject_GetAttr", 2)
 item_of, contains = _c_api("PyObject_GetItem", 2), _c_api("PySequence_Contains", 2, types.int32)
+stored_attribute = _c_api("PyObject_GenericGetAttr", 2)
 call_method = _c_api("PyObject_VectorcallMethod", 4)
 retain, release = _c_api("Py_IncRef", 1, types.void), _c_api("Py_DecRef", 1, types.void)
 append, length_of = _c_api("PyList_Append", 2, types.int32), _c_api("PyObject_Size", 1)

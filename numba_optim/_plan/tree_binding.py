@@ -1,5 +1,6 @@
 """The compiled half of binding a tree of gradients to an optimizer's plan."""
 
+import inspect
 from collections.abc import Mapping
 
 from .._base.trees import Node, is_container
@@ -70,14 +71,23 @@ tree_at = accessor(Tree)
 
 
 def _kind(node: Node) -> int:
-    """OTHER for a sequence with behaviour of its own, which only Python indexes."""
+    """OTHER for a container with behaviour of its own, which only Python indexes."""
     for kind, plain in ((DICT, dict), (LIST, list), (TUPLE, tuple)):
         methods = ("__getitem__", "__len__", "__contains__")
         if all(getattr(type(node.value), m, None) is getattr(plain, m) for m in methods):
             return kind if all(type(key) in (str, int) for key in node.children or ()) else MAPPING
     if isinstance(node.value, Mapping):
         return MAPPING
-    return OTHER if isinstance(node.value, list | tuple) else DATACLASS
+    if isinstance(node.value, list | tuple):
+        return OTHER
+    # Fields are read as they are stored, since a class such as equinox's looks them up in Python.
+    fields = (node.children or {}).items()
+    stored = all(
+        inspect.getattr_static(node.value, k, None) is child.value
+        or not hasattr(node.value, "__dict__")
+        for k, child in fields
+    )
+    return DATACLASS if stored else OTHER
 
 
 def lay_out(root: Node, tree: Tree) -> object:
@@ -109,7 +119,7 @@ def _item(container: int, kind: int, key: int) -> int:
     if kind == DATACLASS or kind == MAPPING:
         if kind == MAPPING:
             return py.item_of(container, key) if py.contains(container, key) > 0 else 0
-        item = py.attribute(container, key)
+        item = py.stored_attribute(container, key)
         if item == 0 and py.raised_a(_attribute_error()) != 0:
             py.clear_error()
         return item

@@ -51,6 +51,8 @@ CASES = {
         options={"skip_nonfinite": True}, gradients="scaled"
     ),
     "transposed gradients": Case(gradients="transposed"),
+    "nesterov, average": Case(options={"nesterov": True, "average": 0.7}),
+    "packed state": Case(options={"state_dtype": "packed"}, limit=0.1),
     "patches": Case(gradients="patches"),
     "lr_scale and frozen arrays, max_abs": Case(
         options={
@@ -115,6 +117,8 @@ def _error(case: Case, target: str, place: Place) -> float:
         wide = gradient[rows].astype(complex if gradient.dtype.kind == "c" else float)
         reference.step(wide * min(1, most / (float(np.linalg.norm(wide)) + 1e-6)), rows)
     state = opt.state["param"]
+    if "average" in state and not relative_error(reals(state["average"]), reference.average) < 1e-5:
+        return math.inf
     if opt.steps != STEPS:
         return math.inf
     return _largest_error(start, opt.params, [state["exp_avg"], state["exp_avg_sq"]], reference)

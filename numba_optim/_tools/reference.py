@@ -26,7 +26,7 @@ class Reference:
     def __init__(self, name: str, options: Mapping[str, Any], start: object) -> None:
         self._name, self._options, self.t = name, options, 0
         self.p = reals(start)
-        self.m, self.v, self._peak = (np.zeros_like(self.p) for _ in range(3))
+        self.m, self.v, self._peak, self.average = (np.zeros_like(self.p) for _ in range(4))
 
     def step(self, gradient: Array, part: Any = ...) -> None:
         """`gradient` has been unscaled and clipped by norm."""
@@ -59,6 +59,8 @@ class Reference:
                 rate = rate * ((rho - 4) * (rho - 2) * top / ((top - 4) * (top - 2) * rho)) ** 0.5
             else:
                 denominator = np.ones_like(p)
+        if option("nesterov"):
+            m = beta1 * m * bc1 / (1 - beta1 ** (t + 1)) + (1 - beta1) * g
         move = rate * np.divide(m / bc1, denominator, out=np.zeros_like(p), where=denominator != 0)
         keep = 1 - lr * decay
         p = keep * (p - move) if name == "TransformersAdamW" else keep * p - move
@@ -70,6 +72,8 @@ class Reference:
         self.p[part] = np.clip(p, *option("bounds")) if option("bounds") else p  # type: ignore[misc]
         for array, old in zip((self.p, self.m, self.v), before, strict=True):
             np.copyto(array, old, where=frozen)
+        held = (option("average") or 0) * (t > 1)
+        self.average = held * self.average + (1 - held) * self.p
 
 
 def relative_error(found: Array, expected: Array) -> float:

@@ -60,7 +60,11 @@ class _Run:
         self.memory = [p.detach() for p in self.params]  # so that no new tensor gets an old address
         self.options = [owner.options_of(group) for group in owner.param_groups]
         self.sizes = [len(group["params"]) for group in owner.param_groups]
-        self.shown: dict[int, dict[str, torch.Tensor]] = {}  # by slot
+        self.shown: dict[int, dict[str, Any]] = {}  # the dicts in `state`, by slot
+        # What was put in them, in columns, so that checking it needs no loop in Python.
+        self.holders: list[dict[str, Any]] = []
+        self.entries: list[str] = []
+        self.tensors: list[torch.Tensor] = []
         self.engine = self._build(owner) if self.params else None
 
     def _build(self, owner: "_Adapter") -> Engine:
@@ -103,10 +107,13 @@ class _Run:
         state = self.engine.state
         for slot in slots:
             views = {"step": state.count(slot), **state.views[slot]}
-            self.shown[slot] = {entry: self._tensor(view, slot) for entry, view in views.items()}
+            holder = self.shown[slot] = owner.state[self.params[slot]]
             for entry in ENTRIES.keys() - views.keys():
-                owner.state[self.params[slot]].pop(entry, None)
-            owner.state[self.params[slot]].update(self.shown[slot])
+                holder.pop(entry, None)
+            holder.update({entry: self._tensor(view, slot) for entry, view in views.items()})
+            self.holders += [holder] * len(views)
+            self.entries += views
+            self.tensors += map(holder.__getitem__, views)
 
     def _tensor(self, view: View, slot: int) -> torch.Tensor:
         assert self.engine is not None
@@ -134,12 +141,11 @@ class _Run:
             return False
         if list(map(torch.Tensor.data_ptr, everyone)) != self.addresses:
             return False
-        states = [state for state in owner.state.values() if state]
-        if len(states) != len(self.shown):
-            return False
-        return all(
-            all(map(operator.is_, map(state.get, shown), shown.values()))
-            for state, shown in zip(states, self.shown.values(), strict=True)
+        states = list(filter(None, owner.state.values()))
+        return (
+            len(states) == len(self.shown)
+            and all(map(operator.is_, states, self.shown.values()))
+            and all(map(operator.is_, map(dict.get, self.holders, self.entries), self.tensors))
         )
 
     def follow_options(self, owner: "_Adapter") -> bool:

@@ -13,7 +13,13 @@ import numba_optim
 from numba_optim import functional, schedules
 
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
-NEEDS = {"guide.md": pytest.mark.examples, "gpu.md": pytest.mark.standin, "mpi.md": pytest.mark.mpi}
+NEEDS = {
+    "fitting.md": pytest.mark.examples,
+    "frameworks.md": pytest.mark.peers,
+    "gpu.md": pytest.mark.standin,
+    "mpi.md": pytest.mark.mpi,
+    "recipes.md": pytest.mark.examples,
+}
 
 
 def text(name):

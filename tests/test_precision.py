@@ -177,7 +177,7 @@ def test_16_bit_moments_move_as_far_as_float32_moments(options, betas, history):
     limits = np.full(len(sizes), 0.1)
     if history == "vanishing" and options["state_dtype"] == (np.float16, None):
         # What float16 cannot hold is spent at once, while v is still growing.
-        limits[sizes[:, 0] <= 1e-5] = 0.15 if betas[0] == 0.9 else 0.45
+        limits[(sizes[:, 0] <= 1e-5) | (sizes[:, 0] > 65504)] = 0.15 if betas[0] == 0.9 else 0.45
     assert (np.abs(coarse.params.mean(axis=1) / exact.params.mean(axis=1) - 1) < limits).all()
 
 

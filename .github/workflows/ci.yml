@@ -36,3 +36,26 @@ jobs:
           python-version: "3.12"
       - uses: mamba-org/setup-micromamba@v2
       - run: .ci/run
+
+  # A report and not a gate: shared runners are too noisy to fail a change on.
+  speed:
+    if: github.event_name == 'pull_request'
+    runs-on: ubuntu-latest
+    timeout-minutes: 90
+    defaults:
+      run:
+        working-directory: asv_bench
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: pip install asv virtualenv && asv machine --yes
+      - name: Compare with the base branch
+        env:
+          BASE: ${{ github.event.pull_request.base.sha }}
+        run: |
+          asv continuous --factor 1.2 --interleave-rounds "$BASE" HEAD || true
+          asv compare --factor 1.2 --split "$BASE" HEAD >>"$GITHUB_STEP_SUMMARY"

@@ -216,11 +216,12 @@ def test_an_array_that_names_no_stream_is_ordered_and_kept_by_dlpack(api):
 def test_a_freed_gradient_is_noticed(api):
     opt, grad = DEVICE.make(Adam, noise(4)), DEVICE.put(noise(4))
     opt.step(grad)
+    pending = api.current_context().memory_manager.deallocations  # Numba frees in batches
     gc.collect()
-    api.current_context().deallocations.clear()
+    pending.clear()
     grad.buffer = None
     gc.collect()
-    api.current_context().deallocations.clear()
+    pending.clear()
     with pytest.raises(ValueError, match="is freed"):
         opt.step(grad)
     assert opt.steps == 1

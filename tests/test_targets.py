@@ -138,7 +138,9 @@ def torchs_stream(gpu, monkeypatch):
     cuda = types.SimpleNamespace(
         current_stream=lambda device: types.SimpleNamespace(cuda_stream=handle)
     )
-    monkeypatch.setitem(sys.modules, "torch", types.SimpleNamespace(Tensor=Tensor, cuda=cuda))
+    autograd = types.SimpleNamespace(graph=types.SimpleNamespace(increment_version=len))
+    torch = types.SimpleNamespace(Tensor=Tensor, cuda=cuda, autograd=autograd)
+    monkeypatch.setitem(sys.modules, "torch", torch)
     yield handle
     del stream
 

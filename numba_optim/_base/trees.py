@@ -21,6 +21,7 @@ class Node(NamedTuple):
     children: "dict[Any, Node] | None"
     alias: str  # the name, with namedtuples' fields in place of their positions
     inert: bool = False  # it is no parameter and holds none: None, or a dataclass's setting
+    flat: bool = False  # all its children are leaves
 
     def leaves(self) -> Iterator["Node"]:
         if self.children is None:
@@ -78,7 +79,8 @@ def outline(tree: object, is_leaf: Callable[[Any], bool] = lambda value: False) 
             for key, child in entries.items()
         }
         inert = in_dataclass and all(child.inert for child in children.values())
-        return Node(name, value, children, alias[1:], inert)
+        flat = all(child.children is None for child in children.values())
+        return Node(name, value, children, alias[1:], inert, flat)
 
     return visit(tree, (), "", False)
 
@@ -109,6 +111,9 @@ def _collect(
         entries = _as_entries(node, value)
         if problem := _difference(node, children, value, entries):
             raise ValueError(f"{what}{'' if node is root else f' at {node.name!r}'}: {problem}")
+        if node.flat:
+            leaves += map(entries.__getitem__, children)
+            return
         for key, child in children.items():
             if child.children is None:
                 leaves.append(entries[key])
@@ -155,6 +160,8 @@ def _difference(node: Node, children: dict[Any, Node], value: object, entries: A
         kind = type(node.value).__name__ if is_dataclass(node.value) else kind
         return f"expected a {kind}, found a {type(value).__name__}"
     keys, absent = _keys(entries), 0
+    if isinstance(keys, range) and len(keys) == len(children):
+        return None
     for key, child in children.items():
         if key not in keys:
             if not child.inert:

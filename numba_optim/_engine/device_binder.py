@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -23,12 +24,12 @@ from .binder import PLAIN
 from .tree_binder import MISMATCH, TreeBinder, for_binding
 
 # An array's address, and all else that its description depends on. They are read at every step.
-Facts = tuple[int, object]
+# Numba is slow to give an address, so the object that owns the memory stands for it.
+Facts = tuple[int | weakref.ref[Any], object]
 
 
 def _numba_facts(array: Any) -> Facts:
-    layout = array.shape, array.strides, array.dtype, array.stream
-    return int(array.gpu_data.device_pointer or 0), layout
+    return weakref.ref(array.gpu_data), (array.shape, array.strides, array.dtype, array.stream)
 
 
 def _tensor_facts(tensor: Any) -> Facts:
@@ -122,8 +123,9 @@ def _describe(
     array: Any, facts: Facts, last: tuple[Facts, Described] | None
 ) -> tuple[Facts, Described] | None:
     """None for an array that needs more than a description: a conversion, or DLPack's ordering."""
-    if last and facts[1] == last[0][1] and facts[0]:
-        return facts, last[1].moved_to(facts[0])
+    address = facts[0] if isinstance(facts[0], int) else int(array.gpu_data.device_pointer or 0)
+    if last and facts[1] == last[0][1] and address:
+        return facts, last[1].moved_to(address)
     try:
         view = as_view(array, "a gradient", download=lambda view: view.owner)
     except (TypeError, ValueError) as error:
@@ -131,7 +133,7 @@ def _describe(
         return None
     # A tensor that is negated or conjugated lazily has been copied.
     if (
-        view.address != facts[0]
+        view.address != address
         or view.stream is None
         or not (view.on_device and is_floating(view.dtype))
     ):

@@ -39,7 +39,9 @@ def test_auto_follows_numbas_own_device_arrays(gpu):
     assert opt.target == gpu.target
     assert_close(p.copy_to_host(), np.full((40, 3), -2), 1e-6)
     shared = gpu.api.as_cuda_array(opt.state["param"]["exp_avg"])
-    assert_close(shared.copy_to_host(), np.full((40, 3), 0.19), 1e-6)
+    copied = shared.copy_to_host()
+    gpu.api.synchronize()  # the array may name a stream, and Numba does not wait for a copy on one
+    assert_close(copied, np.full((40, 3), 0.19), 1e-6)
 
 
 def test_numpy_parameters_take_device_gradients(gpu):

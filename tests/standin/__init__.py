@@ -11,6 +11,7 @@ import hashlib
 import json
 import os
 import re
+import struct
 import traceback
 from pathlib import Path
 
@@ -133,8 +134,11 @@ def _watch_cuda():
     get_cubin = CUDACodeLibrary.get_cubin
 
     def remembering(library, *arguments, **options):
-        _remember(library._entry_name.encode(), library._entry_name, library.llvm_strs)
-        return get_cubin(library, *arguments, **options)
+        cubin = get_cubin(library, *arguments, **options)
+        code = bytes(cubin.code)
+        headers, count = struct.unpack_from("<Q12xH", code, 0x28)
+        _remember(code[: headers + 64 * count], library._entry_name, library.llvm_strs)
+        return cubin
 
     CUDACodeLibrary.get_cubin = remembering
 

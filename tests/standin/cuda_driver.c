@@ -72,18 +72,19 @@ int cuCtxPushCurrent(long context) { contexts[++depth] = context; return activat
 int cuCtxPopCurrent(long *context) { *context = contexts[depth]; contexts[depth] = 0; depth -= depth > 0; return activate(); }
 int cuCtxGetDevice(int *number) { *number = device; return OK; }
 
-/* A kernel is found by its name, which stands where HIP's code object would. */
-int cuLibraryLoadData(void **library, const void *code) { *library = malloc(1); return OK; }
-int cuLibraryUnload(void *library) { free(library); return OK; }
-int cuKernelGetFunction(Module **function, Module *kernel) { *function = kernel; return OK; }
-int cuLibraryGetKernel(Module **kernel, void *library, const char *name) {
-  *kernel = calloc(1, sizeof(Module) + strlen(name));
-  memcpy((*kernel)->image, name, (*kernel)->size = strlen(name));
+/* A kernel is found by its code, up to the end of the section headers. Names repeat between processes. */
+int cuLibraryLoadData(Module **library, const char *elf) {
+  size_t size = *(uint64_t *)(elf + 0x28) + 64 * *(uint16_t *)(elf + 0x3C);
+  *library = calloc(1, sizeof(Module) + size);
+  memcpy((*library)->image, elf, (*library)->size = size);
   return OK;
 }
+int cuLibraryUnload(Module *library) { return OK; }
+int cuKernelGetFunction(Module **function, Module *kernel) { *function = kernel; return OK; }
+int cuLibraryGetKernel(Module **kernel, Module *library, const char *name) { *kernel = library; return OK; }
 
-int cuModuleLoadData(void **module, const void *code) { return cuLibraryLoadData(module, code); }
-int cuModuleGetFunction(Module **kernel, void *module, const char *name) { return cuLibraryGetKernel(kernel, module, name); }
+int cuModuleLoadData(Module **module, const char *code) { return cuLibraryLoadData(module, code); }
+int cuModuleGetFunction(Module **kernel, Module *module, const char *name) { return cuLibraryGetKernel(kernel, module, name); }
 
 typedef struct { unsigned grid[3], block[3], shared; long stream; } Launch;
 int cuLaunchKernelEx(const Launch *l, Module *kernel, int64_t **arguments, void **extra) {

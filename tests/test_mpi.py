@@ -43,6 +43,8 @@ class Done(Exception):
 
 
 def save(*_):
+    global signalled
+    signalled = True
     opt.save(sys.argv[1])
     raise Done
 
@@ -53,13 +55,14 @@ for attempt in range(20):
     opt.step(grad)
     opt.save(sys.argv[1])
     try:
+        signalled = False
         late = 0.1 * world.rank * (attempt % 2)
         signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-3, 2e-3) + late)
         try:
             while True:
                 opt.step(grad)
         finally:
-            while signal.getitimer(signal.ITIMER_REAL)[0]:  # this rank's signal is yet to come
+            while not signalled:  # this rank's signal is yet to come
                 pass
     except Done:
         outcomes.append("saved")

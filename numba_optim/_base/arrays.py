@@ -1,6 +1,7 @@
 """One description for NumPy arrays and device arrays."""
 
 import math
+import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -79,6 +80,13 @@ def dense_strides(shape: Shape, itemsize: int, like: Shape | None = None) -> Sha
 def host_view(array: Array) -> View:
     address, writable = data_address(array), array.flags.writeable
     return View(address, array.shape, array.strides, array.dtype, array, writable=writable)
+
+
+def array_at(address: int, shape: list[int], strides: list[int], dtype: DType) -> Array:
+    """An array over memory that something else keeps alive."""
+    interface = {"version": 3, "data": (address, False), "typestr": dtype.str}
+    interface.update(shape=tuple(shape), strides=tuple(strides))
+    return np.asarray(types.SimpleNamespace(__array_interface__=interface))
 
 
 def view_of(array: object, what: str) -> View | None:

@@ -23,9 +23,8 @@ class Binder(abc.ABC):
 
     def __init__(self, plan: Plan, target: Target, function: compiling.Lazy, context: int) -> None:
         self.plan, self.target, self._function, self._context = plan, target, function, context
-        self.binding = Binding(table=plan.address, run=target.attach(plan))
-        self.binding.device_query = target.device_query
-        self.binding.device_number = target.device_number
+        self.binding = Binding(run=target.attach(plan), device_query=target.device_query)
+        self.binding.table, self.binding.device_number = plan.table, target.device_number
         self._bind: Callable[..., Answer] | None = None
 
     @abc.abstractmethod

@@ -8,9 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._guards import fork_safe_lock, uninterrupted
-from .._kernels.records import column
 from .._kernels.scalars import Group, Rule
-from .._kernels.table import Row
 from .._model.groups import GroupOptions, Groups
 from .._model.options import OPTIONS, LearningRate, as_record, changes_rows, encode
 from .._model.parameters import Parameters
@@ -57,7 +55,6 @@ class Engine:
         binder = DeviceBinder if target.download else TreeBinder
         self.binder = binder(self.plan, target, parameters, self.state.arena)
         self._turnstile: Turnstile | None = None  # once compiled code has held the optimizer
-        self._active = column(Row, "active", self.plan.table.rows.here, len(parameters.views))
         self._dials: list[Dial] = []
         self._called: list[tuple[LearningRate, list[Group]]] = []  # schedules that Python evaluates
         self._programs: list[object] = []
@@ -106,7 +103,7 @@ class Engine:
                     record.lr = lr
             result = self.binder.step(grads, grad_scale, found_inf)
             if self.parameters.has_tensors and result is not SKIPPED:
-                self.parameters.note_change(self._active.tolist())
+                self.parameters.note_change(self.plan.active.tolist())
             return result
 
     def refresh(self) -> None:

@@ -10,35 +10,34 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from numba import errors, float64, types
 from numba.extending import overload
 
-from .._base.arrays import Array
 from .._kernels import decide
-from .._kernels.formats import COMPLEX_PARTS, Format
-from .._kernels.jit import Type, rename, specialised
+from .._kernels.formats import format_of
+from .._kernels.jit import Type, jitable, rename, specialised
 from .._kernels.operands import EXP_AVG, EXP_AVG_SQ, GRAD, PARAM
 from .._kernels.records import accessor, clear, on_stack
 from .._kernels.scalars import L2, NO_EPS, Group, Rule
-from .._kernels.table import NOTHING, Axis, Row, Table, Verdict, Work, axis_at, row_at
+from .._kernels.table import NOTHING, Axis, Factors, Row, Table, Verdict, Work, axis_at, row_at
 from .._kernels.variant import Variant
 from .._plan.buffer_binding import IN_PLACE, add_buffer, group_at, new_extents, start_row
-from .._plan.describe import new_description
-from .._plan.geometry import arrange, bind_operand, settle
-from .._plan.numba_arrays import describe_array, interleaved, share_a_byte
-from .._plan.plan import SPARE_AXES
+from .._plan.describe import description_at, new_description, unpack
+from .._plan.geometry import arrange, bind_operand, most_axes, settle
+from .._plan.numba_arrays import interleaved, keep_alive, packed, share_a_byte
 from .._targets.cpu.kernels import update_source
 from .._targets.cpu.tiles import make_walk
 
-work_at, verdict_at = accessor(Work), accessor(Verdict)
+work_at, factors_at, verdict_at = accessor(Work), accessor(Factors), accessor(Verdict)
 MISSHAPEN, OVERLAPPING = 1, 2
+OPERANDS = PARAM, GRAD, EXP_AVG, EXP_AVG_SQ
 
 
 def _check_types(arrays: dict[str, Type], step: Type) -> None:
     for name, array in arrays.items():
-        if not isinstance(array, types.Array) or not isinstance(
-            array.dtype, types.Float | types.Complex
-        ):
+        dtype = array.dtype if isinstance(array, types.Array) else None
+        if not isinstance(dtype, types.Float | types.Complex):
             raise errors.TypingError(
                 f"{name} is {array}; compiled code takes float32 or float64 arrays, or complex ones"
             )
@@ -72,15 +71,11 @@ def allow_in_njit(function: Callable[..., None], rule: Rule, decoupled: bool, de
                 raise ValueError("beta1 and beta2 must be at least 0 and less than 1")
             if not (0 <= lr < math.inf and 0 <= eps < math.inf and 0 <= weight_decay < math.inf):
                 raise ValueError("lr, eps and weight_decay must be finite and at least 0")
-            numbers = (
-                float64(lr),
-                float64(beta1),
-                float64(beta2),
-                float64(eps),
-                float64(weight_decay),
-            )
-            problem = run(param, grad, exp_avg, exp_avg_sq, types.int64(step), numbers)
-            if problem == MISSHAPEN:
+            arrays = packed(param), packed(grad), packed(exp_avg), packed(exp_avg_sq)
+            rates = float64(lr), float64(beta1), float64(beta2), float64(eps), float64(weight_decay)
+            problem = run(arrays, types.int64(step), rates)
+            keep_alive((param, grad, exp_avg, exp_avg_sq))
+            if problem & MISSHAPEN:
                 raise ValueError("grad, exp_avg and exp_avg_sq must have the shape of param")
             if problem == OVERLAPPING:
                 raise ValueError(
@@ -95,11 +90,8 @@ def allow_in_njit(function: Callable[..., None], rule: Rule, decoupled: bool, de
 
 @functools.cache
 def _make_run(arrays: tuple[Type, ...], rule: Rule, decoupled: bool) -> Callable[..., int]:
-    operands = (PARAM, GRAD, EXP_AVG, EXP_AVG_SQ)
-    formats = {
-        k: Format(COMPLEX_PARTS.get(a.dtype.name, a.dtype.name), a.dtype.name in COMPLEX_PARTS)
-        for k, a in zip(operands, arrays, strict=True)
-    }
+    stored = (format_of(np.dtype(array.dtype.name)) for array in arrays)
+    formats = {operand: each for operand, each in zip(OPERANDS, stored, strict=True) if each}
     # The options are not known until it runs, so compile in what any value could need.
     variant = Variant.of(formats, NO_EPS | L2 * (not decoupled))
     update: Callable[..., int] = specialised(variant)(update_source(variant))
@@ -107,51 +99,35 @@ def _make_run(arrays: tuple[Type, ...], rule: Rule, decoupled: bool) -> Callable
     ndim, layouts = arrays[0].ndim, {array.layout for array in arrays}
     # Numba's types can prove that the walker is not needed, and it takes long to compile.
     strided = "A" in layouts or (len(layouts) > 1 and ndim > 1)
-    sizes = map(ctypes.sizeof, (Group, Row, Work, Verdict, Axis * (2 * ndim + SPARE_AXES)))
-    new_table = on_stack(Table, size=sum(sizes))
-
-    @specialised(variant)
-    def invoke(_: int, table: Table, row: Row, at: int, start: int, stop: int, partial: int) -> int:
-        return update(table, row, at, start, stop, partial)
-
-    walk = make_walk(invoke)
+    parts = Group, Row, Work, Factors, Verdict, Axis * (ndim + most_axes(ndim))
+    new_table = on_stack(Table, size=sum(map(ctypes.sizeof, parts)))
+    walk = make_walk(specialised(variant)(lambda _, arguments: update(*arguments)))
 
     @specialised(arrays, rule.__name__, decoupled)
-    def run(p: Array, g: Array, m: Array, v: Array, step: int, numbers: tuple[float, ...]) -> int:
-        table, extents = new_table(), new_extents()
+    def run(given: tuple[int, ...], step: int, rates: tuple[float, ...]) -> int:
+        table, extents, found = new_table(), new_extents(), new_description()
         h = table.groups = group_at(table[1])
         row = table.rows = row_at(h[1])
-        row.work, row.group, row.group_number = work_at(row[1]), h, 0
-        table.verdict = verdict_at(row.work[1])
+        row.work, row.group = work_at(row[1]), 0
+        table.factors = factors_at(row.work[1])
+        table.verdict = verdict_at(table.factors[1])
         row.layout = axis_at(table.verdict[1])
         row.axes = row.layout[ndim]
         table.row_count, table.counts, table.step, table.measure = 1, 0, step, NOTHING
-        clear(h)
-        h.lr, h.beta1, h.beta2, h.eps, h.weight_decay = numbers
-        h.lr_scale, h.decoupled_weight_decay, h.correct_bias, h.step_size = (
-            1.0,
-            decoupled,
-            1.0,
-            -1.0,
-        )
+        clear(h, 1)
+        h.lr, h.beta1, h.beta2, h.eps, h.weight_decay = rates
+        h.lr_scale, h.correct_bias, h.step_size = 1.0, 1.0, -1.0
+        h.decoupled_weight_decay = 1.0 * decoupled
 
-        found = new_description()
-        start_row(row, describe_array(p, found), IN_PLACE)
-        shaped, apart = bind_operand(row, PARAM, found), add_buffer(row, PARAM, found, extents)
-        shaped &= bind_operand(row, GRAD, describe_array(g, found))
-        apart &= add_buffer(row, GRAD, found, extents)
-        shaped &= bind_operand(row, EXP_AVG, describe_array(m, found))
-        apart &= add_buffer(row, EXP_AVG, found, extents)
-        shaped &= bind_operand(row, EXP_AVG_SQ, describe_array(v, found))
-        apart &= add_buffer(row, EXP_AVG_SQ, found, extents)
-        if not shaped:
-            return MISSHAPEN
-        if strided:
-            apart = apart or interleaved(row) or not share_a_byte(row)
-        if not apart:
-            return OVERLAPPING
-        irregular = settle(row)
-        if strided and irregular:
+        start_row(row, unpack(description_at(given[0]), found), IN_PLACE)
+        # One by one, so that each call is compiled for its own operand.
+        problem = _add(row, PARAM, given[0], extents) | _add(row, GRAD, given[1], extents)
+        problem |= _add(row, EXP_AVG, given[2], extents) | _add(row, EXP_AVG_SQ, given[3], extents)
+        if strided and problem == OVERLAPPING:
+            problem = 0 if interleaved(row) or not share_a_byte(row) else OVERLAPPING
+        if problem != 0:
+            return problem
+        if settle(row) and strided:
             arrange(row)
         table.elements = row.size
         decide.judge(table, 1.0, False)
@@ -163,3 +139,11 @@ def _make_run(arrays: tuple[Type, ...], rule: Rule, decoupled: bool) -> Callable
         return 0
 
     return run
+
+
+@jitable
+def _add(row: Row, operand: int, given: int, extents: list[int]) -> int:
+    found = unpack(description_at(given), new_description())
+    if not bind_operand(row, operand, found):
+        return MISSHAPEN
+    return 0 if add_buffer(row, operand, found, extents) else OVERLAPPING

@@ -1,25 +1,24 @@
 """Lending an engine to a user's compiled code, which steps it without the GIL or its lock."""
 
+import ctypes
 import time
 import traceback
-import types
 import weakref
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from .._base.arrays import array_at
 from .._errors import warn
 from .._guards import wait_at_fork
-from .._kernels.formats import COMPLEX_PARTS, Format
+from .._kernels.formats import Format
 from .._plan.binding import AS_LEAVES, Binding
-from .._plan.describe import Word
-from .._plan.jit_binding import Gate, Given, Order, Terms, jit_step, swap_word
+from .._plan.describe import Description
+from .._plan.jit_binding import Gate, Order, Terms, jit_step, swap_word
 from .._targets.protocol import Request
 
 if TYPE_CHECKING:
     from .engine import Engine
-
-COMPLEX_OF = {real: name for name, real in COMPLEX_PARTS.items()}
 
 
 class Turnstile:
@@ -53,11 +52,8 @@ class Loan:
     """It keeps the optimizer alive for as long as compiled code refers to it."""
 
     def __init__(self, owner: object, engine: "Engine", turnstile: Turnstile) -> None:
-        self.owner, self._engine, self._terms = (
-            owner,
-            engine,
-            Terms(function=jit_step.address(), checked=1),
-        )
+        self.owner, self._engine = owner, engine
+        self._terms = Terms(function=jit_step.address(), checked=1)
         self._terms.gate, self.address = turnstile.gate, self._terms.here
         turnstile.loans.add(self)
 
@@ -65,7 +61,7 @@ class Loan:
         """Take a step that compiled code could not, or say why there can be none."""
         order, engine = Order.from_address(address), self._engine
         try:
-            addresses = (Word.from_address(order[1].here)[k].value for k in range(order.count))
+            addresses = (ctypes.c_int64 * order.count).from_address(order[1].here)
             grads = [_array_at(each) if each else None for each in addresses]
             if len(grads) != len(names := engine.parameters.names):
                 raise ValueError(f"step got {len(grads)} gradients; it needs one each for {names}")
@@ -79,20 +75,17 @@ class Loan:
                 self._terms.gate.warns = not engine.binder.warned
         except Exception as error:
             if len(traceback.extract_stack(limit=2)) == 1:
-                warn(
-                    f"a step failed in a parallel loop, which loses exceptions: {error!r}",
-                    RuntimeWarning,
-                )
+                message = f"a step failed in a parallel loop, which loses exceptions: {error!r}"
+                warn(message, RuntimeWarning)
             raise
         order.skipped, order.has_norm = result.skipped, result.grad_norm is not None
         order.norm = result.grad_norm or 0.0
 
 
 def _array_at(address: int) -> object:
-    given = Given.from_address(address)
-    words = tuple(Word.from_address(given[1].here)[k].value for k in range(2 * given.ndim))
+    """The array that a packed description stands for."""
+    given = Description.from_address(address)
+    words = (ctypes.c_int64 * (2 * given.ndim)).from_address(given[1].here)
     stored = Format.from_code(given.format)
-    dtype = np.dtype(COMPLEX_OF[stored.name] if stored.complex else stored.name)
-    interface = {"version": 3, "data": (given.address, True), "typestr": dtype.str}
-    interface.update(shape=words[: given.ndim], strides=words[given.ndim :])
-    return np.asarray(types.SimpleNamespace(__array_interface__=interface))
+    dtype = np.dtype(f"{'c' if stored.complex else 'f'}{stored.item_size}")
+    return array_at(given.address, words[: given.ndim], words[given.ndim :], dtype)

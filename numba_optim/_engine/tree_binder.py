@@ -1,6 +1,5 @@
 """Python's half of binding a tree of gradients: conversions, and the errors."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,7 +16,7 @@ from .._model.parameters import Parameters
 from .._plan.binding import AS_LEAVES, OTHER_PARAMS, OTHER_TREE, PARAMS_CHECKED
 from .._plan.describe import REJECTED, Described, described, learn, learn_dtype
 from .._plan.plan import Plan
-from .._plan.tree_binding import REJECTION, Tree, Watched, bind_tree, lay_out
+from .._plan.tree_binding import LEFT_TO_PYTHON, Tree, Watched, bind_tree, lay_out
 from .._targets.protocol import Target
 from .binder import Binder
 
@@ -34,20 +33,16 @@ class TreeBinder(Binder):
         views = [*parameters.views, *(view for _, view in parameters.bases.values())]
         arrays = [*parameters.arrays, *(view.owner for _, view in parameters.bases.values())]
         pairs = list(zip(arrays, views, strict=True))
-        watched = (Watched * len(views))(
-            *[Watched(id(a), view.address, view.size) for a, view in pairs]
-        )
+        watched = (Watched * len(views))(*[Watched(id(a), v.address, v.size) for a, v in pairs])
         for array, view in pairs:
             learn(array)
             learn_dtype(view.dtype)
-        spans = np.array(
-            sorted(span for t in self._territories for span in zip(t.starts, t.stops, strict=True)),
-            np.int64,
-        )
-        self.binding.spans, self.binding.span_count = host_view(spans).address, len(spans)
+        ends = sorted(end for each in self._territories for end in (*each.starts, *each.stops))
+        gaps = np.array([-(2**63), *ends, 2**63 - 1], np.int64)
+        self.binding.gaps, self.binding.gap_count = host_view(gaps).address, gaps.size // 2
         self._tree.binding, self._tree.watched = self.binding, watched[0]
         self._tree.watched_count = len(views)
-        self._alive = watched, spans, lay_out(parameters.root, self._tree)
+        self._alive = watched, gaps, lay_out(parameters.root, self._tree)
 
     def on_overflow(self) -> None:
         if not self.warned and not self.plan.groups[0].skip_nonfinite:
@@ -71,9 +66,7 @@ class TreeBinder(Binder):
                 if group.schedule:
                     non_negative(group.lr, f"lr({self.plan.steps()})")
                 non_negative(group.lr * group.lr_scale, "lr times lr_scale")
-        slots = sorted(
-            {slot for slot, mark in itertools.pairwise(held[len(leaves) :]) if mark is REJECTION}
-        )
+        slots = np.flatnonzero(self.plan.active == LEFT_TO_PYTHON).tolist()
         for slot, gradient in zip(slots, self.checked(leaves, slots), strict=True):
             leaves[slot] = for_binding(gradient)
         return leaves, mode | AS_LEAVES

@@ -34,7 +34,7 @@ def sum_groups(table: Table) -> None:
         table.totals[index].squares = 0.0
     for index in range(table.row_count):
         row = table.rows[index]
-        table.totals[row.group_number].squares += row.work.squares
+        table.totals[row.group].squares += row.work.squares
 
 
 @jitable
@@ -49,6 +49,16 @@ def judge(table: Table, grad_scale: float, found_inf: bool) -> None:
     verdict.skipped = found_inf or not (total < math.inf and 0.0 < grad_scale < math.inf)
 
 
+@jitable
+def _gradient_factor(table: Table, group: int) -> float:
+    """What unscales a group's gradients, and clips their norm."""
+    h, scale = table.groups[group], 1.0 / table.verdict.grad_scale
+    limit, norm = h.max_grad_norm, table.verdict.norm
+    if table.measure == GROUP_NORMS:
+        limit, norm = h.max_group_norm, math.sqrt(table.totals[group].squares)
+    return scale * (limit / (norm + 1e-6)) if 0.0 < limit < norm + 1e-6 else scale
+
+
 @functools.cache
 def make_advance(rule: Rule) -> Callable[[Table, int, int], None]:
     """Make `advance(table, first, workers)`, which counts the step and stores its scalars."""
@@ -57,30 +67,23 @@ def make_advance(rule: Rule) -> Callable[[Table, int, int], None]:
     @specialised(rule.__name__)
     def advance(table: Table, first: int, workers: int) -> None:
         counted, counts, verdict = table.counts != 0, words_at(table.counts), table.verdict
+        rows, row_count, skipped = table.rows, table.row_count, verdict.skipped
         if first == 0 and counted:
-            counts[0] += 1 - verdict.skipped
-        group = step = -1
-        shared = table.rows.work
-        index = first
-        while index < table.row_count:
-            row = table.rows[index]
+            counts[0] += 1 - skipped
+        group = last_step = -1
+        factors, index = table.factors, first
+        while index < row_count:
+            row = rows[index]
+            if row.active != 0:
+                step = counts[1 + index] + 1 if counted else table.step
+                if counted:
+                    counts[1 + index] = step - skipped
+                if row.group != group or step != last_step:  # else the last row's factors serve
+                    group, last_step, factors = row.group, step, table.factors[index]
+                    wide = scalars(table.groups[group], step, _gradient_factor(table, group))
+                    factors.wide, factors.narrow = wide, narrow(wide)
+                work = row.work
+                work.step, work.factors = step, factors
             index += workers
-            if row.active == 0:
-                continue
-            work = row.work
-            work.step = table.step
-            if counted:
-                work.step = counts[index - workers + 1] + 1
-                counts[index - workers + 1] = work.step - verdict.skipped
-            if row.group_number != group or work.step != step:  # else the last row's scalars serve
-                group, step, shared, h = row.group_number, work.step, work, row.group
-                scale, limit, norm = 1.0 / verdict.grad_scale, h.max_grad_norm, verdict.norm
-                if table.measure == GROUP_NORMS:
-                    limit, norm = h.max_group_norm, math.sqrt(table.totals[group].squares)
-                if 0.0 < limit < norm + 1e-6:
-                    scale *= limit / (norm + 1e-6)
-                wide = scalars(h, step, scale)
-                work.wide, work.narrow = wide, narrow(wide)
-            work.shared = shared
 
     return advance

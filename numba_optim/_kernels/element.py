@@ -33,7 +33,6 @@ class Turn(NamedTuple):
 Update = Callable[[At, Turn], None]
 
 
-@functools.cache
 def make_turn(variant: Variant) -> Callable[[Table, Row], Turn]:
     return _make_turn(variant.real == float64, *variant.has(op.NUMBER))
 
@@ -42,10 +41,10 @@ def make_turn(variant: Variant) -> Callable[[Table, Row], Turn]:
 def _make_turn(double: bool, numbered: bool) -> Callable[[Table, Row], Turn]:
     @specialised(double, numbered)
     def turn(table: Table, row: Row) -> Turn:
-        shared = row.work.shared
+        factors = row.work.factors
         return Turn(
-            shared.wide if double else shared.narrow,
-            shared.wide.scale * shared.wide.rescale,
+            factors.wide if double else factors.narrow,
+            factors.wide.scale * factors.wide.rescale,
             step_key(row.key, row.work.step) if numbered else 0,
             table.verdict.skipped != 0,
         )
@@ -55,50 +54,38 @@ def _make_turn(double: bool, numbered: bool) -> Callable[[Table, Row], Turn]:
 
 @functools.cache
 def make_update(variant: Variant, machine: Machine) -> Update:
-    real, copies = variant.real, variant.copies
+    real, copies, is_complex = variant.real, variant.copies, machine.parts == 2
     l2, clip, conjugate, stochastic, no_eps = variant.does(L2, CLIP, CONJUGATE, STOCHASTIC, NO_EPS)
+    nesterov, modulus = variant.does(NESTEROV, MODULUS)
     amsgrad, master, has_low, has_high = variant.has(op.MAX_EXP_AVG_SQ, op.MASTER, op.LOW, op.HIGH)
-    (nesterov,) = variant.does(NESTEROV)
-    has_out, has_half_out = variant.has(op.PARAM_OUT, op.HALF_OUT)
     has_max_abs, has_rate, has_frozen = variant.has(op.MAX_ABS, op.RATE, op.FROZEN)
-    is_complex, average_up = (
-        machine.parts == 2,
-        moments_of_modulus if variant.features & MODULUS else moments,
-    )
+    is_packed, has_average, has_half_out = variant.has(op.PACKED, op.AVERAGE, op.HALF_OUT)
+    average_up = moments_of_modulus if modulus else moments
     real_gradient = is_complex and not variant.format(op.GRAD).complex
     # Such a gradient may be too large for float32 until it has been unscaled or clipped.
     wide_gradient = clip and real == float32 and variant.format(op.GRAD).name == "float64"
 
-    read_g = variant.reader(op.GRAD, machine, float64 if wide_gradient else real)
-    read_p, read_m, read_v, read_peak, read_master, read_low, read_high = (
-        variant.reader(operand, machine)
-        for operand in (
-            op.PARAM, op.EXP_AVG, op.EXP_AVG_SQ, op.MAX_EXP_AVG_SQ, op.MASTER, op.LOW, op.HIGH,
-        )
-    )  # fmt: skip
-    read_max_abs, read_rate = (variant.reader(k, machine) for k in (op.MAX_ABS, op.RATE))
-    read_frozen = variant.reader(op.FROZEN, machine, uint32)
-    is_packed, has_average = variant.has(op.PACKED, op.AVERAGE)
-    read_packed, read_average = (
-        variant.reader(op.PACKED, machine, uint32),
-        variant.reader(op.AVERAGE, machine),
-    )
-    write_packed, write_average = (variant.writer(k, machine) for k in (op.PACKED, op.AVERAGE))
-    new_m = op.EXP_AVG_OUT if has_out else op.EXP_AVG
-    write_p = variant.writer(
-        op.PARAM_OUT if has_out else op.PARAM, machine, stochastic and not master
-    )
-    write_m, write_v, write_peak = (
-        variant.writer(operand, machine, stochastic)
-        for operand in (new_m, op.EXP_AVG_SQ_OUT if has_out else op.EXP_AVG_SQ, op.MAX_EXP_AVG_SQ)
-    )
-    write_master, write_half = (variant.writer(k, machine) for k in (op.MASTER, op.HALF_OUT))
+    reader = functools.partial(variant.reader, machine=machine)
+    read_g = reader(op.GRAD, real=float64 if wide_gradient else real)
+    read_p, read_m, read_v = map(reader, (op.PARAM, op.EXP_AVG, op.EXP_AVG_SQ))
+    read_peak, read_master, read_average = map(reader, (op.MAX_EXP_AVG_SQ, op.MASTER, op.AVERAGE))
+    read_low, read_high, read_most, read_rate = map(reader, (op.LOW, op.HIGH, op.MAX_ABS, op.RATE))
+    read_frozen, read_packed = reader(op.FROZEN, real=uint32), reader(op.PACKED, real=uint32)
+    # Where several elements of a strided row are taken at once, their numbers come as a list.
+    listed = variant.features & STRIDED and machine.elements > 1
+    number = reader(op.NUMBER, real=uint32) if listed else numberer(machine)
+
+    writer = functools.partial(variant.writer, machine=machine)
+    new_p, new_m, new_v = op.OUT_OF_PLACE if variant.formats[op.PARAM_OUT] else op.IN_PLACE
+    write_p = writer(new_p, stochastic=stochastic and not master)
+    write_m, write_v = (writer(operand, stochastic=stochastic) for operand in (new_m, new_v))
+    write_peak = writer(op.MAX_EXP_AVG_SQ, stochastic=stochastic)
+    write_master, write_half = writer(op.MASTER), writer(op.HALF_OUT)
+    write_packed, write_average = writer(op.PACKED), writer(op.AVERAGE)
+
     decode, encode = codec(variant.format(op.PARAM).name, machine)
     coarse_m = variant.format(new_m).name in ("float16", *["bfloat16"] * (not stochastic))
     keep = make_keep(variant.format(new_m), stochastic, machine)
-    # Where several elements of a strided row are taken at once, their numbers come as a list.
-    listed = variant.features & STRIDED and machine.elements > 1
-    number = variant.reader(op.NUMBER, machine, uint32) if listed else numberer(machine)
     smallest_normal, epsilon = float(np.finfo(real.name).tiny), float(np.finfo(real.name).eps)
 
     @specialised(variant, machine)
@@ -146,7 +133,7 @@ def make_update(variant: Variant, machine: Machine) -> Update:
         if not is_packed:  # whose codes reach zero by themselves
             m, v = flush(g, m, v, smallest_normal)  # only now, so that the root need not wait
         if has_max_abs:
-            most = read_max_abs(at)
+            most = read_most(at)
             p = within_modulus(p, most, epsilon) if is_complex else clamp(p, most * -1, most)
         if has_low:
             p = clamp(p, read_low(at), p)
@@ -188,9 +175,7 @@ def make_update(variant: Variant, machine: Machine) -> Update:
 
 
 @functools.cache
-def make_keep(
-    stored: Format, stochastic: bool, machine: Machine
-) -> Callable[[Lanes, Lanes], Lanes]:
+def make_keep(stored: Format, stochastic: bool, machine: Machine) -> Callable[..., Lanes]:
     """Make `keep(m, old_m)`: the part of a first moment that 16 bits will hold."""
     decode, encode = codec(stored.name, machine)
     largest = LARGEST_HALF if stored.name == "float16" else 2.0**127

@@ -13,16 +13,7 @@ DType = np.dtype[Any]
 FLOATS = ("float64", "float32", "float16", "bfloat16")
 COMPLEX_PARTS = {"complex128": "float64", "complex64": "float32"}
 # The bytes in one real of each kind. A code is a kind's place here, from 1, plus the flags below.
-KINDS = {
-    "float64": 8,
-    "float32": 4,
-    "float16": 2,
-    "bfloat16": 2,
-    "int32": 4,
-    "int64": 8,
-    "bool": 1,
-    "uint16": 2,
-}
+KINDS = {name: int(name[-2:]) // 8 for name in (*FLOATS, "int32", "int64", "uint16")} | {"bool": 1}
 KIND, COMPLEX, SWAPPED, UNIFORM = 15, 16, 32, 64
 _SIZES = sum(size << 4 * place for place, size in enumerate(KINDS.values(), 1))
 
@@ -39,6 +30,10 @@ class Format(NamedTuple):
     def bytes(self) -> int:
         """In one real."""
         return KINDS[self.name]
+
+    @property
+    def item_size(self) -> int:
+        return self.bytes << self.complex
 
     @property
     def code(self) -> int:

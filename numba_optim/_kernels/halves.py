@@ -3,7 +3,7 @@
 from llvmlite import ir
 from numba import float32, float64, int64, uint32, uint64
 
-from .jit import Builder, Context, Signature, Value, intrinsic, jitable
+from .jit import Site, Value, intrinsic, jitable
 from .lanes import Lanes, cast, magnitude, reinterpret, where
 
 SIGN = 0x8000_0000
@@ -31,28 +31,18 @@ def dither_bfloat16(x: Lanes, noise: Lanes) -> Lanes:
     return where(x == x, (reinterpret(x, uint32) + (noise & 0xFFFF)) >> 16, 0x7FC0)
 
 
-@intrinsic
-def decode_float16(bits: Lanes) -> tuple[Signature, object]:
-    result = Lanes(float32, bits.width)
-
-    def emit(context: Context, builder: Builder, signature: Signature, args: list[Value]) -> Value:
-        short = builder.trunc(args[0], ir.VectorType(ir.IntType(16), bits.width))
-        half = builder.bitcast(short, ir.VectorType(ir.HalfType(), bits.width))
-        return builder.fpext(half, result.llvm)
-
-    return result(bits), emit
+@intrinsic(lambda bits: Lanes(float32, bits.width))
+def decode_float16(site: Site, bits: Value) -> Value:
+    short = site.builder.trunc(bits, ir.VectorType(ir.IntType(16), site.result.width))
+    half = site.builder.bitcast(short, ir.VectorType(ir.HalfType(), site.result.width))
+    return site.builder.fpext(half, site.result.llvm)
 
 
-@intrinsic
-def encode_float16(x: Lanes) -> tuple[Signature, object]:
-    result = Lanes(uint32, x.width)
-
-    def emit(context: Context, builder: Builder, signature: Signature, args: list[Value]) -> Value:
-        half = builder.fptrunc(args[0], ir.VectorType(ir.HalfType(), x.width))
-        short = builder.bitcast(half, ir.VectorType(ir.IntType(16), x.width))
-        return builder.zext(short, result.llvm)
-
-    return result(x), emit
+@intrinsic(lambda x: Lanes(uint32, x.width))
+def encode_float16(site: Site, x: Value) -> Value:
+    half = site.builder.fptrunc(x, ir.VectorType(ir.HalfType(), site.result.width))
+    short = site.builder.bitcast(half, ir.VectorType(ir.IntType(16), site.result.width))
+    return site.builder.zext(short, site.result.llvm)
 
 
 @jitable

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from llvmlite import ir
 from numba import extending, types
@@ -20,28 +20,43 @@ Signature: TypeAlias = typing.Signature
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def intrinsic(define: Callable[..., tuple[Signature, Any]]) -> Any:
-    """A function for compiled code, as with Numba's `intrinsic`, which would load all of Numba.
+class Site(NamedTuple):
+    """Where an intrinsic's instructions go, and the types of its arguments and of its result."""
 
-    `define` takes the arguments' types, and gives the signature and what emits the instructions.
+    context: Context
+    builder: Builder
+    kinds: tuple[Type, ...]
+    result: Type
+
+
+def intrinsic(result: Type | Callable[..., Type]) -> Callable[[Callable[..., Value]], Any]:
+    """Turn `emit(site, *values)` into a function for compiled code. Integers arrive as int64.
+
+    `result` is its type, or gives that from the arguments' types. Numba's own `intrinsic` would
+    load all of Numba.
     """
 
-    def function(*arguments: object) -> None:
-        raise NotImplementedError("only compiled code can call this")
+    def define(emit: Callable[..., Value]) -> Callable[..., None]:
+        def function(*arguments: object) -> None:
+            raise NotImplementedError("only compiled code can call this")
 
-    class Template(typing.templates.AbstractTemplate):
-        key = staticmethod(function)
+        class Template(typing.templates.AbstractTemplate):
+            key = staticmethod(function)
 
-        def generic(self, arguments: tuple[Type, ...], keywords: object) -> Signature:
-            return define(*map(types.unliteral, arguments))[0]
+            def generic(self, arguments: tuple[Type, ...], keywords: object) -> Signature:
+                plain = map(types.unliteral, arguments)
+                kinds = [types.int64 if isinstance(k, types.Integer) else k for k in plain]
+                return (result if isinstance(result, types.Type) else result(*kinds))(*kinds)
 
-    def lower(context: Context, builder: Builder, signature: Signature, args: list[Value]) -> Value:
-        result = define(*signature.args)[1](context, builder, signature, args)
-        return context.get_dummy_value() if result is None else result
+        def lower(context: Context, builder: Builder, called: Signature, args: Value) -> Value:
+            value = emit(Site(context, builder, called.args, called.return_type), *args)
+            return context.get_dummy_value() if value is None else value
 
-    typing.templates.infer_global(function, types.Function(Template))
-    extending.lower_builtin(function, types.VarArg(types.Any))(lower)
-    return function
+        typing.templates.infer_global(function, types.Function(Template))
+        extending.lower_builtin(function, types.VarArg(types.Any))(lower)
+        return function
+
+    return define
 
 
 def jitable(function: F) -> F:
@@ -70,22 +85,14 @@ def specialised(*settings: object) -> Callable[[F], F]:
     return lambda function: jitable(rename(function, *settings))
 
 
-@intrinsic
-def least(first: Type, second: Type) -> tuple[Signature, object]:
+@intrinsic(types.int64)
+def least(site: Site, first: Value, second: Value) -> Value:
     """`min` of two integers. Numba's own would load all its support for arrays."""
-
-    def emit(context: Context, builder: Builder, _: Signature, args: list[Value]) -> Value:
-        return builder.select(builder.icmp_signed("<", *args), *args)
-
-    return types.int64(types.int64, types.int64), emit
+    return site.builder.select(site.builder.icmp_signed("<", first, second), first, second)
 
 
-@intrinsic
-def divide(dividend: Type, divisor: Type) -> tuple[Signature, object]:
+@intrinsic(types.UniTuple(types.int64, 2))
+def divide(site: Site, dividend: Value, divisor: Value) -> Value:
     """`divmod` without Python's handling of signs and zero."""
-    result = types.UniTuple(types.int64, 2)
-
-    def emit(context: Context, builder: Builder, _: Signature, args: list[Value]) -> Value:
-        return context.make_tuple(builder, result, [builder.udiv(*args), builder.urem(*args)])
-
-    return result(types.int64, types.int64), emit
+    both = site.builder.udiv(dividend, divisor), site.builder.urem(dividend, divisor)
+    return site.context.make_tuple(site.builder, site.result, both)

@@ -5,14 +5,18 @@ auto-vectoriser would make of its many pointers. A plain number that meets lanes
 type, so a Python literal never turns float32 arithmetic into float64.
 """
 
+import functools
 import operator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from llvmlite import ir
 from numba import extending, types
 from numba.core import cgutils
 
-from .jit import Builder, Context, Signature, Type, Value, intrinsic
+from .jit import Builder, Context, Signature, Site, Type, Value, intrinsic
+
+I32 = ir.IntType(32)
 
 
 class Lanes(types.Type):
@@ -30,7 +34,7 @@ class Lanes(types.Type):
         __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __xor__ = __rshift__ = __add__
 
     @property
-    def llvm(self) -> Any:
+    def llvm(self) -> ir.VectorType:
         if self.dtype == types.boolean:
             element = ir.IntType(1)
         elif isinstance(self.dtype, types.Integer):
@@ -42,29 +46,35 @@ class Lanes(types.Type):
 
 @extending.register_model(Lanes)
 class LanesModel(extending.models.PrimitiveModel):
-    def __init__(self, manager: Any, lanes: Lanes) -> None:
+    def __init__(self, manager: object, lanes: Lanes) -> None:
         super().__init__(manager, lanes, lanes.llvm)
 
 
-def splat(builder: Builder, value: Value, width: int) -> Any:
+def integers(values: Iterable[int]) -> Value:
+    """A constant vector of them, such as the order for a shuffle."""
+    listed = list(values)
+    return ir.VectorType(I32, len(listed))(listed)
+
+
+def splat(builder: Builder, value: Value, width: int) -> Value:
     """Emit `width` copies of an LLVM scalar."""
     empty = ir.VectorType(value.type, width)(ir.Undefined)
-    first = builder.insert_element(empty, value, ir.IntType(32)(0))
-    return builder.shuffle_vector(first, empty, ir.VectorType(ir.IntType(32), width)(None))
+    first = builder.insert_element(empty, value, I32(0))
+    return builder.shuffle_vector(first, empty, integers([0] * width))
 
 
-def call_llvm(builder: Builder, name: str, result: Any, *args: Any) -> Any:
+def call_llvm(builder: Builder, name: str, result: ir.Type, *args: Value) -> Value:
     """Emit a call to a function that is known by name."""
     signature = ir.FunctionType(result, [arg.type for arg in args])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
 
 
-def llvm_suffix(vector: Any) -> str:
+def llvm_suffix(vector: ir.VectorType) -> str:
     """How LLVM spells a vector type in the name of an intrinsic."""
     return f"v{vector.count}{vector.element.intrinsic_name}"
 
 
-def convert(builder: Builder, value: Value, source: Type, target: Lanes) -> Any:
+def convert(builder: Builder, value: Value, source: Type, target: Lanes) -> Value:
     """Emit a conversion between lanes of the same kind."""
     if source == target:
         return value
@@ -74,26 +84,26 @@ def convert(builder: Builder, value: Value, source: Type, target: Lanes) -> Any:
     return (builder.fpext if widens else builder.fptrunc)(value, target.llvm)
 
 
-def _as_lanes(context: Context, builder: Builder, value: Value, source: Type, target: Lanes) -> Any:
+def _as_lanes(context: Context, builder: Builder, value: Value, source: Type, to: Lanes) -> Value:
     if isinstance(source, Lanes):
-        return convert(builder, value, source, target)
-    return splat(builder, context.cast(builder, value, source, target.dtype), target.width)
+        return convert(builder, value, source, to)
+    return splat(builder, context.cast(builder, value, source, to.dtype), to.width)
 
 
-def _common(*operands: Any) -> Lanes | None:
+def _common(*operands: Type) -> Lanes | None:
     found = {operand for operand in operands if isinstance(operand, Lanes)}
     return found.pop() if len(found) == 1 else None
 
 
-def _define(function: Any, on_floats: str = "", on_integers: str = "", test: str = "") -> None:
+def _define(function: object, on_floats: str = "", on_integers: str = "", test: str = "") -> None:
     """Teach Numba a binary operator: an LLVM instruction for each kind, or a comparison."""
 
-    def result_type(left: Any, right: Any) -> Lanes | None:
+    def result_type(left: Type, right: Type) -> Lanes | None:
         lanes = _common(left, right)
         return Lanes(types.boolean, lanes.width) if lanes and test else lanes
 
     def lower(context: Context, builder: Builder, signature: Signature, args: list[Value]) -> Value:
-        lanes: Any = _common(*signature.args)
+        lanes: Type = _common(*signature.args)
         pairs = zip(args, signature.args, strict=True)
         left, right = (_as_lanes(context, builder, *pair, lanes) for pair in pairs)
         floats = isinstance(lanes.dtype, types.Float)
@@ -120,89 +130,60 @@ _define(operator.lt, test="<")
 _define(operator.gt, test=">")
 
 
-@intrinsic
-def where(condition: Type, if_true: Type, if_false: Type) -> tuple[Signature, object]:
+@intrinsic(lambda condition, if_true, if_false: _common(if_true, if_false))
+def where(site: Site, condition: Value, *choices: Value) -> Value:
     """Choose lane by lane, or for all lanes with a plain boolean."""
-    lanes: Any = _common(if_true, if_false)
-
-    def emit(context: Context, builder: Builder, signature: Signature, args: list[Value]) -> Value:
-        choices = zip(args[1:], signature.args[1:], strict=True)
-        return builder.select(args[0], *(_as_lanes(context, builder, *c, lanes) for c in choices))
-
-    return lanes(condition, if_true, if_false), emit
+    pairs = zip(choices, site.kinds[1:], strict=True)
+    lanes = (_as_lanes(site.context, site.builder, *pair, site.result) for pair in pairs)
+    return site.builder.select(condition, *lanes)
 
 
-@intrinsic
-def like(lanes: Type, number: Type) -> tuple[Signature, object]:
+@intrinsic(lambda lanes, number: lanes)
+def like(site: Site, lanes: Value, number: Value) -> Value:
     """A number in every lane, with the type of `lanes`."""
-
-    def emit(context: Context, builder: Builder, signature: Signature, args: list[Value]) -> Value:
-        return _as_lanes(context, builder, args[1], number, lanes)
-
-    return lanes(lanes, number), emit
+    return _as_lanes(site.context, site.builder, number, site.kinds[1], site.result)
 
 
-@intrinsic
-def sqrt(x: Type) -> tuple[Signature, object]:
-    def emit(context: Context, builder: Builder, signature: Signature, args: list[Value]) -> Value:
-        return call_llvm(builder, f"llvm.sqrt.{llvm_suffix(x.llvm)}", x.llvm, *args)
-
-    return x(x), emit
+@intrinsic(lambda x: x)
+def sqrt(site: Site, x: Value) -> Value:
+    return call_llvm(site.builder, f"llvm.sqrt.{llvm_suffix(x.type)}", x.type, x)
 
 
-@intrinsic
-def magnitude(x: Type) -> tuple[Signature, object]:
+@intrinsic(lambda x: x)
+def magnitude(site: Site, x: Value) -> Value:
     """`abs`, by clearing the sign bit: NVIDIA's compiler rejects `llvm.fabs` on vectors."""
-
-    def emit(context: Context, builder: Builder, signature: Signature, args: list[Value]) -> Value:
-        bits = ir.VectorType(ir.IntType(x.dtype.bitwidth), x.width)
-        mask = bits([2 ** (x.dtype.bitwidth - 1) - 1] * x.width)
-        return builder.bitcast(builder.and_(builder.bitcast(args[0], bits), mask), x.llvm)
-
-    return x(x), emit
+    builder, size = site.builder, site.result.dtype.bitwidth
+    bits = ir.VectorType(ir.IntType(size), x.type.count)
+    mask = bits([2 ** (size - 1) - 1] * x.type.count)
+    return builder.bitcast(builder.and_(builder.bitcast(x, bits), mask), x.type)
 
 
-@intrinsic
-def cast(x: Type, dtype: Type) -> tuple[Signature, object]:
+@intrinsic(lambda x, dtype: Lanes(dtype.dtype, x.width))
+def cast(site: Site, x: Value, dtype: Value) -> Value:
     """Convert lanes to another precision."""
-    result = Lanes(dtype.dtype, x.width)
-    return result(x, dtype), lambda context, builder, _, args: convert(builder, args[0], x, result)
+    return convert(site.builder, x, site.kinds[0], site.result)
 
 
-@intrinsic
-def reinterpret(x: Type, dtype: Type) -> tuple[Signature, object]:
+@intrinsic(lambda x, dtype: Lanes(dtype.dtype, x.width))
+def reinterpret(site: Site, x: Value, dtype: Value) -> Value:
     """The same bits as another type."""
-    result = Lanes(dtype.dtype, x.width)
-    return result(x, dtype), lambda context, builder, _, args: builder.bitcast(args[0], result.llvm)
+    return site.builder.bitcast(x, site.result.llvm)
 
 
-@intrinsic
-def lane_sum(x: Type) -> tuple[Signature, object]:
+@intrinsic(lambda x: x.dtype)
+def lane_sum(site: Site, x: Value) -> Value:
     """Add up the lanes, always in the same order."""
-
-    def emit(context: Context, builder: Builder, signature: Signature, args: list[Value]) -> Value:
-        total, *rest = (builder.extract_element(args[0], ir.IntType(32)(k)) for k in range(x.width))
-        for term in rest:
-            total = builder.fadd(total, term)
-        return total
-
-    return x.dtype(x), emit
+    terms = (site.builder.extract_element(x, I32(k)) for k in range(x.type.count))
+    return functools.reduce(site.builder.fadd, terms)
 
 
-@intrinsic
-def imaginary(x: Type) -> tuple[Signature, object]:
+@intrinsic(lambda x: Lanes(types.boolean, x.width))
+def imaginary(site: Site, x: Value) -> Value:
     """True in the lanes that hold the imaginary parts of complex numbers."""
-    result = Lanes(types.boolean, x.width)
-    return result(x), lambda *_: result.llvm([k % 2 for k in range(x.width)])
+    return site.result.llvm([k % 2 for k in range(x.type.count)])
 
 
-@intrinsic
-def other_part(x: Type) -> tuple[Signature, object]:
+@intrinsic(lambda x: x)
+def other_part(site: Site, x: Value) -> Value:
     """Swap the real and the imaginary part of each complex number."""
-    order = ir.VectorType(ir.IntType(32), x.width)([k ^ 1 for k in range(x.width)])
-    return x(x), lambda context, builder, _, args: builder.shuffle_vector(args[0], args[0], order)
-
-
-def zeros(lanes: Lanes) -> Any:
-    """Make a jitable function that returns lanes of zero."""
-    return intrinsic(lambda: (lanes(), lambda *_: lanes.llvm(None)))
+    return site.builder.shuffle_vector(x, x, integers(k ^ 1 for k in range(x.type.count)))

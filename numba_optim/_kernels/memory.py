@@ -8,13 +8,11 @@ from llvmlite import ir
 from numba import types
 
 from .formats import Format
-from .jit import Builder, Context, Signature, Type, Value, intrinsic
-from .lanes import Lanes, call_llvm, convert, llvm_suffix, splat
+from .jit import Builder, Site, Type, Value, intrinsic
+from .lanes import I32, Lanes, call_llvm, convert, integers, llvm_suffix, splat
 from .operands import NUMBER
 from .records import WORD, pointer
 from .table import Addresses
-
-I32 = ir.IntType(32)
 
 
 class At(NamedTuple):
@@ -44,7 +42,7 @@ Write = Callable[[At, Lanes, Any], None]  # the last is noise, or None
 
 
 def _counting(count: int, each: int = 1) -> Value:
-    return ir.VectorType(I32, count * each)([k // each for k in range(count * each)])
+    return integers(k // each for k in range(count * each))
 
 
 def _part(builder: Builder, at: Value, name: str, *index: int) -> Value:
@@ -66,7 +64,7 @@ class _Access:
         self.builder, self.stored, self.machine = builder, stored, machine
         self.vector = _stored_lanes(stored, machine).llvm
         self.base, width = _part(builder, at, "addresses", operand), self.vector.count
-        offset = builder.mul(_part(builder, at, "first"), WORD(stored.bytes << stored.complex))
+        offset = builder.mul(_part(builder, at, "first"), WORD(stored.item_size))
         self.place = pointer(builder, builder.add(self.base, offset), self.vector)
         inside = splat(builder, builder.trunc(_part(builder, at, "inside"), I32), width)
         elements = _counting(machine.elements, 1 + stored.complex)
@@ -78,7 +76,7 @@ class _Access:
             return value
         size, count = self.stored.bytes, self.stored.bytes * self.vector.count
         octets = self.builder.bitcast(value, ir.VectorType(ir.IntType(8), count))
-        order = ir.VectorType(I32, count)([k ^ (size - 1) for k in range(count)])
+        order = integers(k ^ (size - 1) for k in range(count))
         return self.builder.bitcast(self.builder.shuffle_vector(octets, octets, order), self.vector)
 
     def load(self) -> Value:
@@ -106,35 +104,34 @@ def loader(operand: int, stored: Format, dtype: Type, machine: Machine) -> Read:
     """Lanes outside the array are zero. A real beside a complex parameter fills both lanes."""
     found = _stored_lanes(stored, machine)
 
-    def emit(context: Context, builder: Builder, _: Signature, args: list[Value]) -> Value:
-        value = _Access(builder, args[0], operand, stored, machine).load()
-        value = convert(builder, value, found, Lanes(dtype, found.width))
+    def load(site: Site, at: Value) -> Value:
+        value = _Access(site.builder, at, operand, stored, machine).load()
+        value = convert(site.builder, value, found, Lanes(dtype, found.width))
         if found.width == machine.width:
             return value
-        return builder.shuffle_vector(value, value, _counting(found.width, 2))
+        return site.builder.shuffle_vector(value, value, _counting(found.width, 2))
 
-    return intrinsic(lambda at: (Lanes(dtype, machine.width)(at), emit))
+    return intrinsic(Lanes(dtype, machine.width))(load)
 
 
 @functools.cache
 def storer(operand: int, stored: Format, machine: Machine) -> Write:
-    """It has no use for the noise."""
+    def store(site: Site, at: Value, value: Value, unused_noise: Value) -> None:
+        value = convert(site.builder, value, site.kinds[1], _stored_lanes(stored, machine))
+        _Access(site.builder, at, operand, stored, machine).store(value)
 
-    def emit(context: Context, builder: Builder, signature: Signature, args: list[Value]) -> None:
-        value = convert(builder, args[1], signature.args[1], _stored_lanes(stored, machine))
-        _Access(builder, args[0], operand, stored, machine).store(value)
-
-    return intrinsic(lambda at, value, noise: (types.void(at, value, noise), emit))
+    return intrinsic(types.void)(store)
 
 
 @functools.cache
 def numberer(machine: Machine) -> Read:
     """It gives the low 32 bits of each lane's element number."""
 
-    def emit(context: Context, builder: Builder, _: Signature, args: list[Value]) -> Value:
-        base, first = _part(builder, args[0], "addresses", NUMBER), _part(builder, args[0], "first")
+    def numbers(site: Site, at: Value) -> Value:
+        builder = site.builder
+        base, first = _part(builder, at, "addresses", NUMBER), _part(builder, at, "first")
         number = builder.add(builder.lshr(base, WORD(2)), first)
         start = splat(builder, builder.trunc(number, I32), machine.width)
         return builder.add(start, _counting(machine.elements, machine.parts))
 
-    return intrinsic(lambda at: (Lanes(types.uint32, machine.width)(at), emit))
+    return intrinsic(Lanes(types.uint32, machine.width))(numbers)

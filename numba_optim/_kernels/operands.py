@@ -91,6 +91,7 @@ HALF_OUT = _declare("half_out", "written")
 NUMBER = _declare("number", "read")
 
 COUNT = len(OPERANDS)
+IN_PLACE, OUT_OF_PLACE = (PARAM, EXP_AVG, EXP_AVG_SQ), (PARAM_OUT, EXP_AVG_OUT, EXP_AVG_SQ_OUT)
 
 
 def mask(*accesses: Access) -> int:

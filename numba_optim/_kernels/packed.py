@@ -5,6 +5,8 @@ float32 to which an offset has been added: linear near zero, and logarithmic fur
 element depends on its neighbours, on the betas or on the step.
 """
 
+from typing import Any
+
 import numpy as np
 from numba import float32, uint32
 from numpy.typing import NDArray
@@ -47,9 +49,8 @@ def pack(m: Lanes, v: Lanes, noise: Lanes) -> Lanes:
 
 
 def _levels(count: int, shift: int, zero: int, offset: float) -> NDArray[np.float32]:
-    return ((np.arange(count, dtype=np.uint32) << shift) + zero).view(np.float32) - np.float32(
-        offset
-    )
+    bits = (np.arange(count, dtype=np.uint32) << shift) + zero
+    return bits.view(np.float32) - np.float32(offset)
 
 
 ROOTS = _levels(512, ROOT_SHIFT, ROOT_ZERO, ROOT_OFFSET)
@@ -57,7 +58,7 @@ RATIOS = _levels(64, RATIO_SHIFT, RATIO_ZERO, RATIO_OFFSET)
 Array = NDArray[np.generic]
 
 
-def _reals(array: Array, part: type) -> Array:
+def _reals(array: Array, part: type) -> NDArray[Any]:
     """Flat, with the two parts of a complex element side by side."""
     return np.ascontiguousarray(array).reshape(-1).view(part)
 
@@ -74,9 +75,7 @@ def decode(packed: NDArray[np.unsignedinteger]) -> dict[str, Array]:
 def encode(m: Array, v: Array) -> Array:
     """On the host, to the nearest codes."""
     is_complex = m.dtype.kind == "c"
-    first, second = (
-        _reals(a.astype(complex if is_complex else float), np.float64).astype(float) for a in (m, v)
-    )
+    first, second = (_reals(a.astype(complex if is_complex else float), float) for a in (m, v))
 
     def nearest(levels: NDArray[np.float32], values: NDArray[np.float64]) -> NDArray[np.intp]:
         return np.searchsorted((levels[1:] + levels[:-1]) / 2, values)

@@ -19,7 +19,7 @@ from numba import extending, types
 from numba.core import cgutils
 from numba.core.typing.templates import AttributeTemplate
 
-from .jit import Builder, Context, Signature, Type, Value, intrinsic
+from .jit import Builder, Context, Signature, Site, Type, Value, intrinsic
 
 BYTE, WORD = ir.IntType(8), ir.IntType(64)
 
@@ -58,10 +58,8 @@ class Pointer(types.Type):
 
 def record(cls: type[R]) -> type[R]:
     """A field is an int, a float, another record, or `Annotated` with an array of ctypes."""
-    declared: dict[str, Any] = {
-        n: cls if kind is Self else kind for n, kind in inspect.get_annotations(cls).items()
-    }
-    links = {name for name, kind in declared.items() if kind is cls or kind in _fields}
+    declared = inspect.get_annotations(cls)
+    links = {name for name, kind in declared.items() if kind in _fields}
     plain: dict[type, Any] = {int: ctypes.c_int64, float: ctypes.c_double}
     cls._fields_ = [
         (name, ctypes.c_int64 if name in links else plain.get(kind) or kind.__metadata__[0])
@@ -94,9 +92,7 @@ def column(cls: type[Record], name: str, first: int, count: int) -> np.ndarray[A
     """One field of `count` adjacent records, as a NumPy array that shares their memory."""
     stored, size = next(field[1] for field in cls._fields_ if field[0] == name), ctypes.sizeof(cls)
     memory = (ctypes.c_byte * (count * size)).from_address(first)
-    return np.ndarray(
-        count, np.dtype(stored), memoryview(memory), _fields[cls][name].offset, (size,)
-    )
+    return np.ndarray(count, stored, memoryview(memory), _fields[cls][name].offset, (size,))
 
 
 def pointer(builder: Builder, address: Value, pointee: ir.Type) -> Value:
@@ -111,9 +107,8 @@ def _on_gpu(builder: Builder) -> bool:
 def _further(builder: Builder, start: Value, offset: Value, pointee: ir.Type = None) -> Value:
     """Emit `start + offset`: a `Pointer` or, to load or store there, a pointer to `pointee`."""
     if not _on_gpu(builder):  # in this form LLVM can keep a record on the stack in registers
-        return builder.bitcast(
-            builder.gep(start, [offset]), (BYTE if pointee is None else pointee).as_pointer()
-        )
+        kind = BYTE if pointee is None else pointee
+        return builder.bitcast(builder.gep(start, [offset]), kind.as_pointer())
     address = builder.add(builder.ptrtoint(start, WORD), offset)
     if pointee is None:
         return builder.inttoptr(address, start.type)
@@ -194,58 +189,40 @@ def _item(context: Context, builder: Builder, signature: Signature, args: list[V
 
 def accessor(item: type[R]) -> Callable[[int | Record], R]:
     """Make a jitable function that gives the record at an address, or in another's place."""
-    return numbers_at(item)  # type: ignore[return-value]
 
+    def at(site: Site, place: Value) -> Value:
+        return site.builder.inttoptr(place, BYTE.as_pointer()) if place.type == WORD else place
 
-def numbers_at(item: Type) -> Callable[[int | Record], list[Any]]:
-    """Make a jitable function that gives the array of numbers at an address."""
-
-    @intrinsic
-    def at(place: Type) -> tuple[Signature, object]:
-        def emit(context: Context, builder: Builder, _: Signature, args: list[Value]) -> Value:
-            is_pointer = isinstance(place, Pointer)
-            return args[0] if is_pointer else builder.inttoptr(args[0], BYTE.as_pointer())
-
-        return Pointer(item)(place if isinstance(place, Pointer) else types.int64), emit
-
-    return at
+    return intrinsic(Pointer(item))(at)
 
 
 def on_stack(item: type[R], count: int = 1, size: int = 0) -> Callable[[], R]:
     """Make a jitable function that gives uninitialised room for records, and `size` bytes more."""
-    kind = Pointer(item)
 
-    def emit(context: Context, builder: Builder, _: Signature, args: list[Value]) -> Value:
-        with builder.goto_entry_block():
-            room = builder.alloca(ir.ArrayType(BYTE, count * kind.stride + size))
+    def allocate(site: Site) -> Value:
+        with site.builder.goto_entry_block():
+            room = site.builder.alloca(ir.ArrayType(BYTE, count * site.result.stride + size))
         room.align = 64 if size > 4096 else 8
-        return builder.bitcast(room, BYTE.as_pointer())
+        return site.builder.bitcast(room, BYTE.as_pointer())
 
-    return intrinsic(lambda: (kind(), emit))
+    return intrinsic(Pointer(item))(allocate)
 
 
-@intrinsic
-def assign(target: Pointer, source: Pointer) -> tuple[Signature, object]:
+@intrinsic(types.void)
+def assign(site: Site, target: Value, source: Value) -> None:
     """Copy one record over another."""
-
-    def emit(context: Context, builder: Builder, _: Signature, args: list[Value]) -> None:
-        cgutils.raw_memmove(builder, args[0], args[1], WORD(1), target.stride)
-
-    return types.void(target, source), emit
+    cgutils.raw_memmove(site.builder, target, source, WORD(1), site.kinds[0].stride)
 
 
-@intrinsic
-def clear(target: Pointer) -> tuple[Signature, object]:
-    """Set all of a record's fields to zero."""
-
-    def emit(context: Context, builder: Builder, _: Signature, args: list[Value]) -> None:
-        cgutils.memset(builder, args[0], WORD(target.stride), 0)
-
-    return types.void(target), emit
+@intrinsic(types.void)
+def clear(site: Site, first: Value, count: Value) -> None:
+    """Set so many records or numbers to zero."""
+    cgutils.memset(site.builder, first, site.builder.mul(count, WORD(site.kinds[0].stride)), 0)
 
 
-words_at: Callable[[int | Record], list[int]] = numbers_at(types.int64)
-ints_at: Callable[[int | Record], list[int]] = numbers_at(types.int32)
-bytes_at: Callable[[int | Record], list[int]] = numbers_at(types.uint8)
-singles_at: Callable[[int | Record], list[float]] = numbers_at(types.float32)
-doubles_at: Callable[[int | Record], list[float]] = numbers_at(types.float64)
+# These give the array of numbers at an address.
+words_at: Callable[[int | Record], list[int]] = accessor(types.int64)
+ints_at: Callable[[int | Record], list[int]] = accessor(types.int32)
+bytes_at: Callable[[int | Record], list[int]] = accessor(types.uint8)
+singles_at: Callable[[int | Record], list[float]] = accessor(types.float32)
+doubles_at: Callable[[int | Record], list[float]] = accessor(types.float64)

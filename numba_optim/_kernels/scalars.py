@@ -78,12 +78,12 @@ class Scalars(NamedTuple):
     carry: float  # how many steps' worth of movement a part of m has yet to give
 
 
-# (options, lr, t, 1 − β1^t, 1 − β2^t) -> (a, c, e)
-Rule = Callable[[Group, float, int, float, float], tuple[float, float, float]]
+Coefficients = tuple[float, float, float]  # a, c and e
+Rule = Callable[[Group, float, int, float, float], Coefficients]  # lr, t, 1 − β1^t and 1 − β2^t
 
 
 @jitable
-def adam(h: Group, lr: float, t: int, bc1: float, bc2: float) -> tuple[float, float, float]:
+def adam(h: Group, lr: float, t: int, bc1: float, bc2: float) -> Coefficients:
     root = math.sqrt(bc2)
     if h.raw_eps > 0.0:
         return lr * root / bc1, 1.0, h.eps
@@ -91,7 +91,7 @@ def adam(h: Group, lr: float, t: int, bc1: float, bc2: float) -> tuple[float, fl
 
 
 @jitable
-def radam(h: Group, lr: float, t: int, bc1: float, bc2: float) -> tuple[float, float, float]:
+def radam(h: Group, lr: float, t: int, bc1: float, bc2: float) -> Coefficients:
     limit = 2.0 / (1.0 - h.beta2) - 1.0
     rho = limit - 2.0 * t * (1.0 - bc2) / bc2
     if rho <= 5.0:
@@ -102,16 +102,10 @@ def radam(h: Group, lr: float, t: int, bc1: float, bc2: float) -> tuple[float, f
 
 
 @jitable
-def transformers_adamw(
-    h: Group, lr: float, t: int, bc1: float, bc2: float
-) -> tuple[float, float, float]:
+def transformers_adamw(h: Group, lr: float, t: int, bc1: float, bc2: float) -> Coefficients:
     if h.step_size >= 0.0:
-        size = h.step_size
-    elif h.correct_bias > 0.0:
-        size = lr * math.sqrt(bc2) / bc1
-    else:
-        size = lr
-    return size, 1.0, h.eps
+        return h.step_size, 1.0, h.eps
+    return lr * math.sqrt(bc2) / bc1 if h.correct_bias > 0.0 else lr, 1.0, h.eps
 
 
 @functools.cache

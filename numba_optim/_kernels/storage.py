@@ -44,20 +44,18 @@ def make_read(operand: int, stored: Format, real: Type, machine: Machine) -> Rea
 
 
 @functools.cache
-def make_write(
-    operand: int, stored: Format, real: Type, stochastic: bool, machine: Machine
-) -> Write:
-    """The noise that it takes is for stochastic rounding to 16 bits."""
+def make_write(operand: int, stored: Format, real: Type, machine: Machine, dither: bool) -> Write:
+    """The noise that it takes is for `dither`, the stochastic rounding to 16 bits."""
     store = storer(operand, stored, machine)
     if stored.name not in HALVES:
         return store
     encode = codec(stored.name, machine).encode
     from_double, bfloat16 = real == float64, stored.name == "bfloat16"
 
-    @specialised(operand, stored, real, stochastic, machine)
+    @specialised(operand, stored, real, machine, dither)
     def write(at: At, x: Lanes, noise: Lanes) -> None:
         single = halves.round_to_odd(x) if from_double else cast(x, float32)
-        if not stochastic:
+        if not dither:
             bits = encode(single)
         elif bfloat16:
             bits = halves.dither_bfloat16(single, noise)

@@ -6,12 +6,13 @@ stays as it was sent.
 """
 
 from ctypes import c_double, c_float, c_int64, c_uint8
-from typing import Annotated, Self
+from typing import Annotated
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 
-from .jit import Builder, Context, Signature, Type, Value, divide, intrinsic, jitable
+from .jit import Site, Value, divide, intrinsic, jitable
 from .operands import COUNT
 from .records import WORD, Record, accessor, place_of, record, words_at
 from .scalars import Group, Scalars
@@ -45,41 +46,50 @@ class Sum(Record):
 
 
 @record
-class Work(Record):
-    """What the kernels find out about a row."""
+class Factors(Record):
+    """A step's `Scalars`, for elements that are computed in float64 and in float32."""
 
-    squares: float
-    step: int
-    shared: Self  # whose scalars serve this row: neighbours mostly have the same
     wide: Annotated[Scalars, c_double * len(Scalars._fields)]
     narrow: Annotated[Scalars, c_float * len(Scalars._fields)]
 
 
 @record
+class Work(Record):
+    """What the kernels find out about a row."""
+
+    squares: float
+    step: int
+    factors: Factors  # neighbours mostly share them
+
+
+@record
 class Row(Record):
-    """The update of one parameter. The integers that name operands have a bit for each."""
+    """The update of one parameter. The integers that name operands have a bit for each.
+
+    What every step uses comes first, so that many small arrays cost few cache lines.
+    """
 
     formats: Annotated[list[int], c_uint8 * (8 * FORMAT_WORDS)]  # these two choose the kernel
     features: int
-    active: int  # whether it has a gradient
     size: int  # the elements to update
     chunk: int
     on_host: int  # the operands that are not in a GPU's memory
     compact: int  # those that hold only the part that this step updates
-    group: Group
-    group_number: int
+    active: int  # whether it has a gradient
+    group: int
     work: Work
     kernels: int  # for the target's use
-    partials: Sum  # one for each chunk
-    key: int  # of stochastic rounding
+    gap: int  # for the binder's use
     used: int
-    stored: int
     irregular: int  # the operands that do not follow `Axis.dense`
     ndim: int
     layout: Axis  # the arrays' own axes
     axis_count: int  # 0 if the row is flat: its operands can be run through as they lie
-    axes: Axis  # else the axes to walk, innermost first, from `origins`
     addresses: ByOperand
+    stored: int
+    key: int  # of stochastic rounding
+    partials: Sum  # one for each chunk
+    axes: Axis  # unless it is flat, the axes to walk, innermost first, from `origins`
     origins: ByOperand
 
 
@@ -100,6 +110,7 @@ class Table(Record):
     group_count: int
     groups: Group
     totals: Sum  # one for each group
+    factors: Factors  # one for each row
     verdict: Verdict
     counts: int  # the address of the step counts, the optimizer's first; or 0, to use `step`
     step: int
@@ -119,47 +130,31 @@ table_at, row_at, axis_at = accessor(Table), accessor(Row), accessor(Axis)
 Addresses = tuple[int, ...]
 
 
-@intrinsic
-def narrow(scalars: Type) -> tuple[Signature, object]:
+@intrinsic(types.NamedUniTuple(types.float32, len(Scalars._fields), Scalars))
+def narrow(site: Site, scalars: Value) -> Value:
     """`Scalars` in float32."""
-    result = types.NamedUniTuple(types.float32, scalars.count, Scalars)
-
-    def emit(context: Context, builder: Builder, _: Signature, args: list[Value]) -> Value:
-        wide = (builder.extract_value(args[0], k) for k in range(scalars.count))
-        return context.make_tuple(
-            builder, result, [builder.fptrunc(x, ir.FloatType()) for x in wide]
-        )
-
-    return result(scalars), emit
+    wide = cgutils.unpack_tuple(site.builder, scalars)
+    return cgutils.pack_array(site.builder, [site.builder.fptrunc(x, ir.FloatType()) for x in wide])
 
 
-@intrinsic
-def all_of(by_operand: Type) -> tuple[Signature, object]:
+@intrinsic(types.UniTuple(types.int64, COUNT))
+def all_of(site: Site, by_operand: Value) -> Value:
     """Load a value for each operand. Those that a kernel does not use cost nothing."""
-    result = types.UniTuple(types.int64, COUNT)
-
-    def emit(context: Context, builder: Builder, _: Signature, args: list[Value]) -> Value:
-        return builder.load(place_of(context, builder, args[0], WORD(0), result))
-
-    return result(by_operand), emit
+    return site.builder.load(place_of(site.context, site.builder, by_operand, WORD(0), site.result))
 
 
-@intrinsic
+@intrinsic(types.UniTuple(types.int64, COUNT))
 def moved(
-    addresses: Type, strides: Type, compact: Type, place: Type, position: Type
-) -> tuple[Signature, object]:
+    site: Site, addresses: Value, strides: Value, compact: Value, place: Value, position: Value
+) -> Value:
     """Go along an axis: to `place` in the compact operands, and to `position` in the others."""
-
-    def emit(context: Context, builder: Builder, _: Signature, args: list[Value]) -> Value:
-        def move(k: int) -> Value:
-            is_compact = builder.icmp_signed("!=", builder.and_(args[2], WORD(1 << k)), WORD(0))
-            distance = builder.select(is_compact, args[3], args[4])
-            offset = builder.mul(builder.extract_value(args[1], k), distance)
-            return builder.add(builder.extract_value(args[0], k), offset)
-
-        return context.make_tuple(builder, addresses, [move(k) for k in range(COUNT)])
-
-    return addresses(addresses, strides, *[types.int64] * 3), emit
+    builder, results = site.builder, []
+    for k in range(COUNT):
+        is_compact = builder.icmp_signed("!=", builder.and_(compact, WORD(1 << k)), WORD(0))
+        distance = builder.select(is_compact, place, position)
+        offset = builder.mul(builder.extract_value(strides, k), distance)
+        results.append(builder.add(builder.extract_value(addresses, k), offset))
+    return cgutils.pack_array(builder, results)
 
 
 @jitable

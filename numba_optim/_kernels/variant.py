@@ -70,4 +70,4 @@ class Variant(NamedTuple):
         return make_read(operand, self.format(operand), real or self.real, machine)
 
     def writer(self, operand: int, machine: Machine, stochastic: bool = False) -> Write:
-        return make_write(operand, self.format(operand), self.real, stochastic, machine)
+        return make_write(operand, self.format(operand), self.real, machine, stochastic)

@@ -9,13 +9,13 @@ import llvmlite
 import llvmlite.binding as llvm
 import numba
 from llvmlite import ir
-from numba.core import codegen
+from numba.core import cgutils, codegen
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
 from .._guards import uninterrupted
 from .._kernels import fragments
-from .._kernels.jit import Builder, Context, Signature, Type, Value, intrinsic
+from .._kernels.jit import Site, Value, intrinsic, jitable
 from .._kernels.records import WORD
 from .cache import cached, digest
 
@@ -29,7 +29,7 @@ def processor() -> tuple[str, str]:
     """The name and the features of the processor that Numba compiles for."""
     name, features = numba.config.CPU_NAME, numba.config.CPU_FEATURES
     if features is None:
-        features = numba.core.codegen.get_host_cpu_features()
+        features = codegen.get_host_cpu_features()
     return name or llvm.get_host_cpu_name(), features
 
 
@@ -43,7 +43,6 @@ def c_function(function: Function, settings: object = (), parallel: bool = False
     toolchain = processor(), numba.__version__, llvmlite.__version__, platform.python_version()
     key = function.__module__, function.__qualname__, settings, parallel, toolchain
     name = f"{function.__name__.strip('_')}_{digest(*key)}"
-
     build = _build_parallel if parallel else _build
 
     def build_and_keep() -> tuple[str, object]:
@@ -91,17 +90,13 @@ def _build_parallel(function: Function, name: str) -> tuple[codegen.CodeLibrary,
     return compiled.library, compiled.fndesc.llvm_cfunc_wrapper_name
 
 
-@intrinsic
-def call(address: Type, arguments: Type) -> tuple[Signature, object]:
+@intrinsic(numba.int64)
+def call(site: Site, address: Value, arguments: Value) -> Value:
     """Call a C function with a tuple of integers."""
-    words = numba.types.UniTuple(numba.int64, len(arguments))
-
-    def emit(context: Context, builder: Builder, _: Signature, args: list[Value]) -> Value:
-        kind = ir.FunctionType(WORD, [WORD] * len(words))
-        values = [builder.extract_value(args[1], k) for k in range(len(words))]
-        return builder.call(builder.inttoptr(args[0], kind.as_pointer()), values)
-
-    return numba.int64(numba.int64, words), emit
+    builder, given = site.builder, site.kinds[1]
+    words = site.context.cast(builder, arguments, given, numba.typeof((0,) * len(given)))
+    function = builder.inttoptr(address, ir.FunctionType(WORD, [WORD] * len(given)).as_pointer())
+    return builder.call(function, cgutils.unpack_tuple(builder, words))
 
 
 def symbol(name: str, address: int, read: bool = False) -> Callable[[], int]:
@@ -109,12 +104,12 @@ def symbol(name: str, address: int, read: bool = False) -> Callable[[], int]:
     name = f"numba_optim_{name}"
     llvm.add_symbol(name, address)
 
-    def emit(context: Context, builder: Builder, _: Signature, args: list[Value]) -> Value:
-        module = builder.module
+    def emit(site: Site) -> Value:
+        module = site.builder.module
         variable = module.globals.get(name) or ir.GlobalVariable(module, WORD, name)
-        return builder.load(variable) if read else builder.ptrtoint(variable, WORD)
+        return site.builder.load(variable) if read else site.builder.ptrtoint(variable, WORD)
 
-    return intrinsic(lambda: (numba.int64(), emit))  # type: ignore[no-any-return]
+    return intrinsic(numba.int64)(emit)  # type: ignore[no-any-return]
 
 
 class Lazy:
@@ -152,3 +147,9 @@ def load(token: int) -> None:
 def lazily(function: Function) -> Callable[[], int]:
     """Make a jitable function that gives the address of a `Lazy`, or its token."""
     return symbol(function.__name__, Lazy(function).cell, read=True)
+
+
+@jitable
+def call_lazy(function: int, arguments: tuple[int, ...]) -> int:
+    """`call`, for what `lazily` gives. A token comes back as the result."""
+    return function if function < 0 else call(function, arguments)

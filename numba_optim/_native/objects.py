@@ -10,13 +10,14 @@ from typing import Annotated, Any
 import numpy as np
 from numba import types
 
-from .._kernels.records import Record, accessor, record
+from .._kernels.jit import jitable
+from .._kernels.records import Record, accessor, record, words_at
 from .compiling import Lazy, symbol
 
 HEAD = object.__basicsize__
 Head = Annotated[list[int], c_uint8 * (HEAD - 8)]
 Int32 = Annotated[list[int], c_int32 * 1]
-WRITEABLE = 0x400
+WRITEABLE, FASTCALL = 0x400, 0x80  # a flag of an array, and one of a C function
 
 
 @record
@@ -57,9 +58,18 @@ class Dtype(Record):
     number: Int32
 
 
-object_at, list_at, ndarray_at, dtype_at = (
-    accessor(Object), accessor(List), accessor(Ndarray), accessor(Dtype),
-)  # fmt: skip
+_object_at, _list_at = accessor(Object), accessor(List)
+ndarray_at, dtype_at = accessor(Ndarray), accessor(Dtype)
+
+
+@jitable
+def type_of(value: int) -> int:
+    return _object_at(value).type
+
+
+@jitable
+def items_of(a_list: int) -> list[int]:
+    return words_at(_list_at(a_list).items)
 
 
 def _word(address: int) -> int:
@@ -107,7 +117,7 @@ def _c_api(name: str, count: int, result: object = types.int64) -> Callable[...,
 
 
 # Python's C API, on addresses. These lend what they return:
-dict_item, list_item, tuple_item = (_c_api(f"Py{n}_GetItem", 2) for n in ("Dict", "List", "Tuple"))
+dict_item, tuple_item = _c_api("PyDict_GetItem", 2), _c_api("PyTuple_GetItem", 2)
 # These give a reference away, or return 0 with an exception set:
 new_list, new_int = _c_api("PyList_New", 1), _c_api("PyLong_FromLongLong", 1)
 new_bytearray, attribute = _c_api("PyByteArray_FromStringAndSize", 2), _c_api("PyObject_GetAttr", 2)
@@ -122,14 +132,12 @@ get_buffer = _c_api("PyObject_GetBuffer", 3, types.int32)
 release_buffer = _c_api("PyBuffer_Release", 1, types.void)
 raised, clear_error = _c_api("PyErr_Occurred", 0), _c_api("PyErr_Clear", 0, types.void)
 raised_a = _c_api("PyErr_ExceptionMatches", 1, types.int32)
-unpack_slice, clip_slice = (
-    _c_api("PySlice_Unpack", 4, types.int32),
-    _c_api("PySlice_AdjustIndices", 4),
-)
-index_value = _c_api("PyNumber_AsSsize_t", 2)
+unpack_slice = _c_api("PySlice_Unpack", 4, types.int32)
+clip_slice, index_value = _c_api("PySlice_AdjustIndices", 4), _c_api("PyNumber_AsSsize_t", 2)
 getenv = _c_api("getenv", 1)
 
 _immortal: list[object] = []
+_NAME = ctypes.create_string_buffer(b"compiled_step")
 
 
 def identity(name: str, value: object) -> Callable[[], int]:
@@ -144,20 +152,17 @@ none, true, false, dict_type, list_type, tuple_type, float_type, int_type, ndarr
 )
 
 
-class _MethodDefinition(ctypes.Structure):
-    _fields_ = (
-        ("name", ctypes.c_char_p),
-        ("function", ctypes.c_void_p),
-        ("flags", ctypes.c_int),
-        ("doc", ctypes.c_char_p),
-    )
+@record
+class MethodDefinition(Record):
+    name: int
+    function: int
+    flags: Int32
+    doc: int
 
 
 @functools.cache
-def _definition(function: Lazy) -> _MethodDefinition:
-    definition = _MethodDefinition(
-        b"compiled_step", function.address(), 0x80, None
-    )  # METH_FASTCALL
+def _definition(function: Lazy) -> MethodDefinition:
+    definition = MethodDefinition(ctypes.addressof(_NAME), function.address(), (FASTCALL,))
     _immortal.append(definition)  # the cache keeps only one of those that threads make at once
     return definition
 
@@ -169,4 +174,4 @@ def builtin(function: Lazy, address: int) -> Callable[..., Any]:
     """
     make = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
     new = make(("PyCFunction_NewEx", ctypes.pythonapi))
-    return new(ctypes.addressof(_definition(function)), address, None)  # type: ignore[no-any-return]
+    return new(_definition(function).here, address, None)  # type: ignore[no-any-return]

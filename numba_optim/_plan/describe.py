@@ -19,7 +19,7 @@ from .._kernels.formats import COMPLEX, FLOAT32, FLOAT64, SWAPPED, DType, Format
 from .._kernels.jit import jitable
 from .._kernels.records import Record, accessor, assign, bytes_at, on_stack, record, words_at
 from .._native import objects as py
-from .._native.compiling import call, lazily, symbol
+from .._native.compiling import call, call_lazy, lazily, symbol
 
 MOST_AXES = 64
 WITH_NOTICE = -1  # as `writable`: only if Python then tells autograd
@@ -28,27 +28,23 @@ FINE, REJECTED, FAILED = range(3)  # FAILED means that a Python exception is set
 
 
 @record
-class Word(Record):
-    value: int
-
-
-@record
 class Description(Record):
+    """An array. In its packed form, the shape and the strides follow it."""
+
     address: int
     format: int
     ndim: int
     on_host: int
     trusted: int  # Python has made sure that it overlaps nothing
     writable: int
-    unit: int  # the bytes in one step of `strides`
-    shape: Word  # `ndim` of each
-    strides: Word
+    shape: int  # the addresses of `ndim` words each
+    strides: int
     low: int  # its first address and the one after its last, once it is bound
     high: int
 
 
 class Described(bytes):
-    """A `Description`, then the shape and the strides, of an array that only Python can read."""
+    """The packed `Description` of an array that only Python can read."""
 
     like: View  # the array, or one that differs only in its address
     stream: int
@@ -66,10 +62,8 @@ class Described(bytes):
 
 def described(view: View, trusted: bool) -> Described:
     stored, ndim = format_of(view.dtype), len(view.shape)
-    found = Description(
-        address=view.address, format=stored.code if stored else 0, ndim=ndim,
-        on_host=not view.on_device, trusted=trusted, writable=view.writable, unit=1,
-    )  # fmt: skip
+    found = Description(view.address, stored.code if stored else 0, ndim)
+    found.on_host, found.trusted, found.writable = not view.on_device, trusted, view.writable
     result = Described(bytes(found) + struct.pack(f"{2 * ndim}q", *view.shape, *view.strides))
     result.like, result.stream, result.trusted = view, view.stream or 0, trusted
     return result
@@ -110,7 +104,7 @@ ARRAY, SCALAR, DESCRIBED, BUFFER, DLPACK = range(1, 6)
 MOST_TYPES, DTYPE_NUMBERS, ON_CPU, STRIDES_AND_FORMAT = 64, 512, 1, 0x1C
 FOREIGN_ORDER = ord(">" if sys.byteorder == "little" else "<")
 STANDARD, NATIVE, PAIR, LONG = b"=@Zl"  # in a buffer's format. A standard long has four bytes
-DLPACK_KINDS = {"int": 0, "float": 2, "bfloat": 4, "complex": 5}
+DLPACK_KINDS = {"i": 0, "f": 2, "bfloat": 4, "c": 5}
 
 
 @record
@@ -127,7 +121,7 @@ class Known(Record):
 
 
 _known, _learned = Known(), dict[type, None]()
-description_at, word_at, _known_at = accessor(Description), accessor(Word), accessor(Known)
+description_at, _known_at = accessor(Description), accessor(Known)
 _known_address = symbol("known", _known.here)
 new_description = on_stack(Description, size=16 * MOST_AXES)
 _new_buffer, _new_tensor = on_stack(Buffer), on_stack(Tensor)
@@ -189,9 +183,7 @@ _add_type(Described, DESCRIBED)
 for _dtype in map(np.dtype, "dfeDFilq"):
     learn_dtype(_dtype)
     _code = _known.by_character[ord(_dtype.char)] = _known.by_number[_dtype.num]
-    _known.by_kind_and_size[
-        32 * DLPACK_KINDS[_dtype.name.rstrip("0123456789")] + _dtype.itemsize
-    ] = _code
+    _known.by_kind_and_size[32 * DLPACK_KINDS[_dtype.kind] + _dtype.itemsize] = _code
 _known.by_kind_and_size[32 * DLPACK_KINDS["bfloat"] + 2] = Format("bfloat16").code
 
 
@@ -202,28 +194,33 @@ def _describe_array(value: int, found: Description) -> None:
     number, swapped = dtype.number[0], dtype.kind_character_order[2] == FOREIGN_ORDER
     code = _known_at(_known_address()).by_number[number] if 0 <= number < DTYPE_NUMBERS else 0
     found.address, found.format, found.ndim = array.data, code | SWAPPED * swapped, array.ndim[0]
-    found.shape, found.strides = word_at(array.shape), word_at(array.strides)
+    found.shape, found.strides = array.shape, array.strides
     found.writable = array.flags[0] & py.WRITEABLE
 
 
 @jitable
-def _take_axes(found: Description, ndim: int, shape: int, strides: int) -> int:
-    """Copy them, since their owner may free them."""
+def unpack(packed: Description, found: Description) -> Description:
+    assign(found, packed)
+    found.shape, found.strides = packed[1].here, packed[1].here + 8 * packed.ndim
+    return found
+
+
+@jitable
+def _take_axes(found: Description, ndim: int, shape: int, strides: int, unit: int) -> int:
+    """Copy them, since their owner may free them. A stride counts so many bytes as `unit`."""
     if ndim > MOST_AXES or (ndim > 0 and strides == 0):
         return REJECTED
-    found.ndim, found.shape, found.strides = ndim, word_at(found[1]), word_at(found[1])[ndim]
+    found.ndim, found.shape, found.strides = ndim, found[1].here, found[1].here + 8 * ndim
     for k in range(ndim):
-        words_at(found.shape)[k], words_at(found.strides)[k] = (
-            words_at(shape)[k],
-            words_at(strides)[k],
-        )
+        words_at(found.shape)[k] = words_at(shape)[k]
+        words_at(found.strides)[k] = words_at(strides)[k] * unit
     return FINE
 
 
 @jitable
-def _excuse() -> int:
-    """An exporter that refuses leaves the array to Python. Any other exception is the caller's."""
-    if py.raised_a(_refusals()) == 0:
+def excuse(kinds: int) -> int:
+    """An exception of these kinds leaves the array to Python. Any other is the caller's."""
+    if py.raised_a(kinds) == 0:
         return FAILED
     py.clear_error()
     return REJECTED
@@ -233,7 +230,7 @@ def _excuse() -> int:
 def _describe_buffer(value: int, found: Description) -> int:
     buffer, known = _new_buffer(), _known_at(_known_address())
     if py.get_buffer(value, buffer.here, STRIDES_AND_FORMAT) != 0:
-        return _excuse()
+        return excuse(_refusals())
     text, at = bytes_at(buffer.format), 0
     if text[0] == STANDARD or text[0] == NATIVE:
         at += 1
@@ -242,7 +239,7 @@ def _describe_buffer(value: int, found: Description) -> int:
     plain = character != 0 and text[at + is_complex + 1] == 0 and (at == 0 or character != LONG)
     found.format = known.by_character[character] | COMPLEX * is_complex if plain else 0
     found.address = buffer.address
-    status = _take_axes(found, buffer.ndim[0], buffer.shape, buffer.strides)
+    status = _take_axes(found, buffer.ndim[0], buffer.shape, buffer.strides, 1)
     py.release_buffer(buffer.here)  # the caller holds the object, and with it the memory
     return status
 
@@ -251,13 +248,13 @@ def _describe_buffer(value: int, found: Description) -> int:
 def _describe_tensor(value: int, function: int, found: Description) -> int:
     tensor, known = _new_tensor(), _known_at(_known_address())
     if call(function, (value, tensor.here)) & 0xFFFF_FFFF != 0:
-        return _excuse()
+        return excuse(_refusals())
     size = tensor.kind_and_bits[1] >> 3
     found.format = known.by_kind_and_size[32 * tensor.kind_and_bits[0] + size]
-    found.address, found.unit, found.writable = tensor.address + tensor.offset, size, WITH_NOTICE
+    found.address, found.writable = tensor.address + tensor.offset, WITH_NOTICE
     if tensor.device[0] != ON_CPU or tensor.lanes[0] != 1 or tensor.address == 0:
         return REJECTED
-    status = _take_axes(found, tensor.ndim[0], tensor.shape, tensor.strides)
+    status = _take_axes(found, tensor.ndim[0], tensor.shape, tensor.strides, size)
     # DLPack does not say that torch has put off a negation or a conjugation.
     tensor.address = value
     for test in range(1 + (found.format & COMPLEX != 0)):
@@ -270,9 +267,9 @@ def _describe_tensor(value: int, function: int, found: Description) -> int:
 
 
 def _describe_other(value: int, address: int) -> int:
-    found, known, kind = description_at(address), _known_at(_known_address()), py.object_at(value)
+    found, known = description_at(address), _known_at(_known_address())
     for place in range(known.count):
-        if known.types[place] != kind.type:
+        if known.types[place] != py.type_of(value):
             continue
         protocol, detail = known.protocols[place], known.details[place]
         if protocol == BUFFER:
@@ -284,9 +281,7 @@ def _describe_other(value: int, address: int) -> int:
         elif protocol == SCALAR:
             found.address, found.format, found.ndim = value + py.HEAD, detail, 0
         else:
-            packed = description_at(py.bytes_of(value))
-            assign(found, packed)
-            found.shape, found.strides = word_at(packed[1]), word_at(packed[1])[packed.ndim]
+            unpack(description_at(py.bytes_of(value)), found)
         return FINE
     return REJECTED
 
@@ -297,9 +292,8 @@ _other = lazily(_describe_other)
 @jitable
 def describe(value: int, found: Description) -> int:
     """Fill `found` from the object at `value`, and give a status."""
-    found.on_host, found.trusted, found.writable, found.unit = 1, 0, 0, 1
-    if py.object_at(value).type == py.ndarray_type():
+    found.on_host, found.trusted, found.writable = 1, 0, 0
+    if py.type_of(value) == py.ndarray_type():
         _describe_array(value, found)
         return FINE
-    function = _other()
-    return function if function < 0 else call(function, (value, found.here))
+    return call_lazy(_other(), (value, found.here))

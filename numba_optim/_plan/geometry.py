@@ -1,51 +1,57 @@
 """From the layouts of a row's arrays to the axes that a kernel walks."""
 
 from .._kernels.formats import UNIFORM, item_size
-from .._kernels.jit import divide, jitable
+from .._kernels.jit import divide, jitable, least
 from .._kernels.operands import COUNT, GRAD, PARAM
-from .._kernels.records import assign, words_at
+from .._kernels.records import assign, on_stack, words_at
+from .._kernels.scalars import STRIDED
 from .._kernels.table import MOST_CHUNKS, SMALLEST_CHUNK, Axis, Row, row_at
 from .._native.compiling import lazily
 from .describe import Description
 
 SHORT = 48  # elements; a line shorter than this is not worth a kernel call of its own
 BAND = 16  # lines that are taken together where the gradient is transposed
+_new_axis = on_stack(Axis)
+
+
+def most_axes(ndim: int) -> int:
+    """That `arrange` may make of so many."""
+    return max(ndim, 1) + 1
 
 
 @jitable
 def select_all(row: Row) -> None:
-    size = 1
-    for k in range(row.ndim):
-        axis = row.layout[k]
-        axis.start, axis.step, axis.extent, axis.indices = 0, 1, axis.length, 0
+    axis, left, size = row.layout, row.ndim, 1
+    while left > 0:  # at every step of every array, so without the overhead of `range`
         size *= axis.length
+        axis.start, axis.step, axis.extent, axis.indices = 0, 1, axis.length, 0
+        axis, left = axis[1], left - 1
     row.size, row.compact = size, 0
 
 
 @jitable
 def bind_operand(row: Row, operand: int, found: Description) -> bool:
     """Write an array into the row, if it has the shape of the part that is selected."""
-    size, bit = item_size(found.format), 1 << operand
-    shape, strides = words_at(found.shape), words_at(found.strides)
-    regular = found.address & (size - 1) == 0
-    low, high, taken = found.address, found.address + size, 0
-    for k in range(row.ndim):
-        axis, stride = row.layout[k], 0
+    address, size, bit = found.address, item_size(found.format), 1 << operand
+    shape, strides, ndim = words_at(found.shape), words_at(found.strides), found.ndim
+    low, high, regular = address, address + size, address & (size - 1) == 0
+    axis, left, taken = row.layout, row.ndim, 0
+    while left > 0:
+        extent, stride = axis.extent, 0
         if axis.step != 0:
-            if taken == found.ndim or shape[taken] != axis.extent:
+            if taken == ndim or shape[taken] != extent:
                 return False
-            stride = strides[taken] * found.unit if axis.extent > 1 else 0
-            taken += 1
-        axis.strides[operand] = stride
+            stride, taken = strides[taken] if extent > 1 else 0, taken + 1
         regular &= stride == axis.dense * size or axis.length == 1
-        low += stride * (axis.extent - 1) * (stride < 0)
-        high += stride * (axis.extent - 1) * (stride > 0)
-    found.low, found.high = low, high if row.size > 0 else low
-    row.addresses[operand], row.formats[operand] = found.address, found.format
+        axis.strides[operand], reach = stride, stride * (extent - 1)
+        low, high = low + least(reach, 0), high + reach - least(reach, 0)
+        axis, left = axis[1], left - 1
+    found.low, found.high = low, high
+    row.addresses[operand], row.formats[operand] = address, found.format
     row.used |= bit
     row.on_host = row.on_host & ~bit | bit * found.on_host
     row.irregular = row.irregular & ~bit | bit * (not regular)
-    return taken == found.ndim
+    return taken == ndim
 
 
 @jitable
@@ -82,12 +88,12 @@ def arrange(row: Row) -> None:
         for k in range(COUNT):
             row.origins[k] += axis.start * axis.strides[k] * (row.compact >> k & 1 == 0)
     while pending != 0:
-        best, least = 0, 2**63 - 1
+        best, nearest = 0, 2**63 - 1
         for depth in range(row.ndim):
             axis = row.layout[depth]
             distance = abs(axis.strides[PARAM] * axis.step) if axis.indices == 0 else 2**62
-            if pending >> depth & 1 and distance < least:
-                best, least = depth, distance
+            if pending >> depth & 1 and distance < nearest:
+                best, nearest = depth, distance
         pending ^= 1 << best
         axis = row.layout[best]
         if count == 0 and axis.indices != 0:  # the innermost axis is never a list of positions
@@ -114,6 +120,7 @@ def arrange(row: Row) -> None:
             aligned = row.origins[k] & (item_size(row.formats[k]) - 1) == 0
             flat &= aligned and inner.strides[k] == unit_stride(row, k)
     row.axis_count = 0 if flat else count
+    row.features |= 0 if flat else STRIDED
 
     # Tiles are cut from the two innermost axes, so choose the second with care: the one along
     # which a transposed gradient is adjacent, or else a long one if both are short.
@@ -126,9 +133,10 @@ def arrange(row: Row) -> None:
         short = inner.extent * chosen.extent < SHORT * BAND and axis.extent > chosen.extent
         if short or (transposed and axis.strides[GRAD] == adjacent):
             second = depth
-    assign(row.axes[count], row.axes[1])
+    spare = _new_axis()
+    assign(spare, row.axes[1])
     assign(row.axes[1], row.axes[second])
-    assign(row.axes[second], row.axes[count])
+    assign(row.axes[second], spare)
     if transposed and not flat and inner.extent <= SMALLEST_CHUNK:
         band = BAND * inner.extent
         row.chunk = band * divide(row.chunk + band - 1, band)[0]
@@ -146,7 +154,6 @@ arranger = lazily(_arrange)
 def settle(row: Row) -> bool:
     """Finish a row whose operands are bound. Returns whether it must be arranged, too."""
     row.active, row.axis_count = 1, 0
-    row.chunk = SMALLEST_CHUNK * (
-        1 + divide(row.size - (row.size > 0), SMALLEST_CHUNK * MOST_CHUNKS)[0]
-    )
+    multiple = divide(row.size + SMALLEST_CHUNK * MOST_CHUNKS - 1, SMALLEST_CHUNK * MOST_CHUNKS)[0]
+    row.chunk = SMALLEST_CHUNK * multiple
     return row.size > 0 and row.irregular | row.compact != 0

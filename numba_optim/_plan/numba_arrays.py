@@ -4,51 +4,49 @@ import math
 
 import numpy as np
 from numba import types
+from numba.core import cgutils
 
-from .._base.arrays import Array
 from .._kernels.formats import format_of, item_size
-from .._kernels.jit import Builder, Context, Signature, Type, Value, divide, intrinsic, jitable
+from .._kernels.jit import Site, Type, Value, divide, intrinsic, jitable
 from .._kernels.operands import EXP_AVG, EXP_AVG_SQ, GRAD, PARAM
 from .._kernels.records import WORD, words_at
 from .._kernels.table import Row
 from .buffer_binding import may_be_replaced, may_fold
-from .describe import Description, word_at
+from .describe import Description
 
 _calloc = types.ExternalFunction("calloc", types.int64(types.int64, types.int64))
 _free = types.ExternalFunction("free", types.void(types.int64))
 
 
-@intrinsic
-def _store(place: Type, words: Type) -> tuple[Signature, object]:
-    def emit(context: Context, builder: Builder, _: Signature, args: list[Value]) -> None:
-        if len(words):
-            builder.store(args[1], builder.bitcast(args[0], args[1].type.as_pointer()))
-
-    return types.void(place, words), emit
+def stack_words(site: Site, words: list[Value]) -> Value:
+    """Emit the address of a copy of them."""
+    room = cgutils.alloca_once_value(site.builder, cgutils.pack_array(site.builder, words))
+    return site.builder.ptrtoint(room, WORD)
 
 
-@intrinsic
-def _format(array: Type) -> tuple[Signature, object]:
-    stored = format_of(np.dtype(array.dtype.name))
-    return types.int64(array), lambda *_: WORD(stored.code if stored else 0)
+def pack_description(site: Site, kind: Type, value: Value) -> Value:
+    """Emit the address of an array's or a number's packed `Description`, on the stack."""
+    builder, axes = site.builder, []
+    if isinstance(kind, types.Array):
+        array = site.context.make_array(kind)(site.context, builder, value)
+        for each in (array.shape, array.strides):
+            axes += cgutils.unpack_tuple(builder, each)
+        data, kind = array.data, kind.dtype
+    else:
+        data = cgutils.alloca_once_value(builder, value)
+    code = format_of(np.dtype(kind.name)).code  # type: ignore[union-attr]
+    _, *head = np.frombuffer(bytes(Description(0, code, len(axes) // 2, on_host=1)), np.int64)
+    return stack_words(site, [builder.ptrtoint(data, WORD), *map(WORD, map(int, head)), *axes])
 
 
-@intrinsic
-def _data(array: Type) -> tuple[Signature, object]:
-    def emit(context: Context, builder: Builder, _: Signature, args: list[Value]) -> Value:
-        return builder.ptrtoint(context.make_array(array)(context, builder, args[0]).data, WORD)
-
-    return types.int64(array), emit
+@intrinsic(types.void)
+def keep_alive(site: Site, value: Value) -> None:
+    """Numba would free an array after the last use that it can see."""
 
 
-@jitable
-def describe_array(array: Array, found: Description) -> Description:
-    found.address, found.format, found.ndim = _data(array), _format(array), array.ndim
-    found.shape, found.strides = word_at(found[1]), word_at(found[1])[array.ndim]
-    _store(found.shape, array.shape)
-    _store(found.strides, array.strides)
-    found.unit, found.on_host, found.trusted = 1, 1, 0
-    return found
+@intrinsic(types.int64)
+def packed(site: Site, array: Value) -> Value:
+    return pack_description(site, site.kinds[0], array)
 
 
 @jitable
@@ -59,9 +57,8 @@ def share_a_byte(row: Row) -> bool:
     while 1 << bits < 12 * row.size:
         bits += 1
     memory = _calloc(2 << bits, 8)
-    shared = memory == 0 or _find_shared_byte(
-        row, words_at(memory), words_at(memory + (8 << bits)), bits
-    )
+    starts, stops = words_at(memory), words_at(memory + (8 << bits))
+    shared = memory == 0 or _find_shared_byte(row, starts, stops, bits)
     _free(memory)
     return shared
 

@@ -10,25 +10,20 @@ from .._kernels.records import on_stack
 from .._kernels.table import Axis, row_at
 from .._native import objects as py
 from .._native.compiling import lazily
-from .binding import bind_gradient, binding_at
-from .describe import FAILED, FINE, REJECTED, new_description
+from .binding import bind_gradient, binding_at, keep
+from .describe import FAILED, FINE, REJECTED, excuse, new_description
 from .geometry import select_all
-from .sparse import describe_field, field, values_name
+from .sparse import describe_field, values_name
 
-patch_type, _slice_type, _ellipsis, _int64_type = (
-    py.identity(name, value)
-    for name, value in {"Patch": Patch, "slice": slice, "Ellipsis": ..., "int64": np.int64}.items()
-)
-_index_name, _bad_slice = (
-    py.identity("index", "index"),
-    py.identity("bad_slice", (TypeError, ValueError)),
-)
+patch_type, _slice_type = py.identity("Patch", Patch), py.identity("slice", slice)
+_ellipsis, _int64_type = py.identity("Ellipsis", ...), py.identity("int64", np.int64)
+_index, _bad_slice = py.identity("index", "index"), py.identity("bad", (TypeError, ValueError))
 _new_ends = on_stack(types.int64, 3)
 
 
 @jitable
 def _select(axis: Axis, item: int) -> int:
-    kind = py.object_at(item).type
+    kind = py.type_of(item)
     if kind == py.int_type() or kind == _int64_type():
         position = py.index_value(item, 0)  # which saturates
         position += axis.length * (position < 0)
@@ -39,22 +34,20 @@ def _select(axis: Axis, item: int) -> int:
     ends = _new_ends()
     start, stop, step = ends.here, ends.here + 8, ends.here + 16
     if py.unpack_slice(item, start, stop, step) != 0:
-        if py.raised_a(_bad_slice()) == 0:
-            return FAILED
-        py.clear_error()
-        return REJECTED
+        return excuse(_bad_slice())
     axis.extent = py.clip_slice(axis.length, start, stop, ends[2])
     axis.start, axis.step = ends[0], ends[2] if axis.extent > 1 else 1
     return FINE
 
 
 def _bind_patch(binding: int, row_address: int, given: int, held: int) -> int:
-    row, values, index = row_at(row_address), new_description(), field(given, _index_name(), held)
+    row, values = row_at(row_address), new_description()
+    index = keep(held, py.attribute(given, _index()))
     status = describe_field(given, values_name(), held, values) if index != 0 else FAILED
     if status != FINE:
         return status
     select_all(row)
-    listed = py.object_at(index).type == py.tuple_type()
+    listed = py.type_of(index) == py.tuple_type()
     count, axis, skipped = py.length_of(index) if listed else 1, 0, False
     for k in range(count):
         item = py.tuple_item(index, k) if listed else index

@@ -8,12 +8,22 @@ from typing import TypeVar
 from .._base.arrays import Shape, View, dense_strides
 from .._kernels.formats import UNIFORM, format_of
 from .._kernels.operands import NUMBER, PARAM, STORED
-from .._kernels.records import Record
+from .._kernels.records import Record, column
 from .._kernels.scalars import Group, Rule
-from .._kernels.table import MOST_CHUNKS, SMALLEST_CHUNK, Axis, Row, Sum, Table, Verdict, Work
+from .._kernels.table import (
+    MOST_CHUNKS,
+    SMALLEST_CHUNK,
+    Axis,
+    Factors,
+    Row,
+    Sum,
+    Table,
+    Verdict,
+    Work,
+)
+from .geometry import most_axes
 
 R = TypeVar("R", bound=Record)
-SPARE_AXES = 3  # `arrange` may add two, and needs one more to swap through
 FIRST_TICKET = 16  # so that no ticket is mistaken for a status
 
 
@@ -22,10 +32,10 @@ class Plan:
 
     def __init__(self, rule: Rule, shapes: Sequence[Shape], groups: int) -> None:
         self.rule = rule
-        rows, axes = len(shapes), sum(map(len, shapes))
+        rows, axes = len(shapes), sum(len(shape) + most_axes(len(shape)) for shape in shapes)
         chunks = [min(-(-math.prod(shape) // SMALLEST_CHUNK), MOST_CHUNKS) for shape in shapes]
-        written = [(Table, 1), (Group, groups), (Row, rows), (Axis, 2 * axes + SPARE_AXES * rows)]
-        scratch = [(Verdict, 1), (Sum, groups + sum(chunks)), (Work, rows)]
+        written = [(Table, 1), (Group, groups), (Row, rows), (Axis, axes)]
+        scratch = [(Verdict, 1), (Sum, groups + sum(chunks)), (Work, rows), (Factors, rows)]
         self.host_bytes, scratch_bytes = (
             sum(ctypes.sizeof(kind) * count for kind, count in part) for part in (written, scratch)
         )
@@ -44,12 +54,14 @@ class Plan:
         self.groups = [table.groups[number] for number in range(groups)]
         each_row = [table.rows[slot] for slot in range(rows)]
         for row, shape in zip(each_row, shapes, strict=True):
-            row.ndim, row.layout, row.group = len(shape), take(Axis, len(shape)), self.groups[0]
+            row.ndim, row.layout = len(shape), take(Axis, len(shape))
         for row in each_row:
-            row.axes = take(Axis, row.ndim + SPARE_AXES)
+            row.axes = take(Axis, most_axes(row.ndim))
         table.verdict, table.totals = self.verdict, _ = take(Verdict), take(Sum, groups)
-        for row, count in zip(each_row, chunks, strict=True):
-            row.work, row.partials = take(Work), take(Sum, count)
+        works, table.factors = take(Work, rows), take(Factors, rows)
+        for slot, (row, count) in enumerate(zip(each_row, chunks, strict=True)):
+            row.work, row.partials = works[slot], take(Sum, count)
+        self.active = column(Row, "active", table.rows.here, rows)
         self._alive: dict[int, object] = {}
 
     def steps(self) -> int:
@@ -60,7 +72,7 @@ class Plan:
         """Give a row all its operands but the gradient, which each step brings."""
         self.table.ticket += 1
         row, param = self.table.rows[slot], operands[PARAM]
-        row.group, row.group_number, row.key = self.groups[group], group, key
+        row.group, row.key = group, key
         dense = dense_strides(param.shape, 1, like=param.strides)
         axes = [row.layout[k] for k in range(row.ndim)]
         for axis, length, stride in zip(axes, param.shape, dense, strict=True):

@@ -9,23 +9,13 @@ from llvmlite import ir
 from numba import float64, types
 
 from ..._kernels.element import make_measure, make_turn, make_update
-from ..._kernels.jit import Builder, Context, Signature, Value, intrinsic, jitable
-from ..._kernels.lanes import Lanes, call_llvm, lane_sum, zeros
+from ..._kernels.jit import Site, Value, intrinsic, jitable
+from ..._kernels.lanes import I32, Lanes, call_llvm, lane_sum
 from ..._kernels.memory import At, Machine
 from ..._kernels.operands import NUMBER
-from ..._kernels.records import BYTE, WORD, Record, accessor, doubles_at, record, words_at
+from ..._kernels.records import BYTE, WORD, Record, accessor, doubles_at, pointer, record, words_at
 from ..._kernels.scalars import STRIDED
-from ..._kernels.table import (
-    FORMAT_WORDS,
-    GROUP_NORMS,
-    NORM,
-    NOTHING,
-    Addresses,
-    Row,
-    all_of,
-    row_at,
-    table_at,
-)
+from ..._kernels.table import FORMAT_WORDS, NORM, NOTHING, Addresses, Row, all_of, row_at, table_at
 from ..._kernels.variant import Variant
 from ..._native.compiling import c_function, has_float16, symbol
 
@@ -39,38 +29,44 @@ Kernel = Callable[[int, int, int, int, int, int], int]
 
 
 def machine_for(variant: Variant) -> Machine:
-    elements = VECTOR_BITS // variant.real.bitwidth // variant.parts
-    return Machine(
-        elements, variant.parts, masked=True, aligned=False, native_float16=has_float16()
-    )
+    parts, half = variant.parts, has_float16()
+    elements = VECTOR_BITS // variant.real.bitwidth // parts
+    return Machine(elements, parts, masked=True, aligned=False, native_float16=half)
+
+
+def _emit_prefetch(site: Site, address: Value) -> None:
+    place = pointer(site.builder, address, BYTE)
+    hints = map(I32, (0, 3, 1))  # for reading, into every level, data
+    call_llvm(site.builder, "llvm.prefetch.p0", ir.VoidType(), place, *hints)
+
+
+prefetch = intrinsic(types.void)(_emit_prefetch)
 
 
 def _make_prefetch(variant: Variant) -> Callable[[Addresses, int], None]:
-    """Make `prefetch(addresses, index)`, which asks for the cache lines a little further on."""
-    streams = [(k, f) for k, f in enumerate(variant.formats) if f and not f.uniform and k != NUMBER]
+    """Make `look_ahead(addresses, index)`, which asks for the cache lines a little further on."""
 
-    def emit(context: Context, builder: Builder, _: Signature, args: list[Value]) -> None:
-        for operand, stored in streams:
-            offset = builder.mul(args[1], WORD(stored.bytes << stored.complex))
-            address = builder.add(builder.extract_value(args[0], operand), offset)
-            place = builder.inttoptr(builder.add(address, WORD(PREFETCH_BYTES)), BYTE.as_pointer())
-            hints = map(ir.IntType(32), (0, 3, 1))  # for reading, into every level, data
-            call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), place, *hints)
+    def emit(site: Site, addresses: Value, index: Value) -> None:
+        builder = site.builder
+        for operand, stored in enumerate(variant.formats):
+            if stored and not stored.uniform and operand != NUMBER:
+                start = builder.add(builder.extract_value(addresses, operand), WORD(PREFETCH_BYTES))
+                _emit_prefetch(site, builder.add(start, builder.mul(index, WORD(stored.item_size))))
 
-    return intrinsic(lambda addresses, index: (types.void(addresses, types.int64), emit))  # type: ignore[no-any-return]
+    return intrinsic(types.void)(emit)  # type: ignore[no-any-return]
 
 
 def update_source(variant: Variant) -> Kernel:
     machine = machine_for(variant)
     update, turn_of = make_update(variant, machine), make_turn(variant)
-    width, prefetch = machine.elements, _make_prefetch(variant)
+    width, look_ahead = machine.elements, _make_prefetch(variant)
 
     def update_range(table: int, row: int, operands: int, index: int, stop: int, _: int) -> int:
         turn, addresses = turn_of(table_at(table), row_at(row)), all_of(words_at(operands))
         large = table_at(table).elements >= PREFETCH_FROM
         while index + width <= stop:
             if large:
-                prefetch(addresses, index)
+                look_ahead(addresses, index)
             update(At(addresses, index, width), turn)
             index += width
         if index < stop:
@@ -82,12 +78,10 @@ def update_source(variant: Variant) -> Kernel:
 
 def measure_source(variant: Variant, norm: bool) -> Kernel:
     machine = machine_for(variant)
-    measure, no_squares = make_measure(variant, machine, norm), zeros(Lanes(float64, machine.width))
-    width = machine.elements
+    measure, width = make_measure(variant, machine, norm), machine.elements
+    no_squares = intrinsic(Lanes(float64, machine.width))(lambda site: site.result.llvm(None))
 
-    def measure_range(
-        table: int, row: int, operands: int, index: int, stop: int, partial: int
-    ) -> int:
+    def measure_range(table: int, row: int, operands: int, index: int, stop: int, to: int) -> int:
         unscale, addresses = 1.0 / table_at(table).grad_scale, all_of(words_at(operands))
         squares = no_squares()
         while index + width <= stop:
@@ -95,7 +89,7 @@ def measure_source(variant: Variant, norm: bool) -> Kernel:
             index += width
         if index < stop:
             squares = squares + measure(At(addresses, index, stop - index), unscale)
-        doubles_at(partial)[0] += lane_sum(squares)
+        doubles_at(to)[0] += lane_sum(squares)
         return 0
 
     return measure_range
@@ -112,7 +106,7 @@ class Entry(Record):
 
     key: Annotated[list[int], ctypes.c_int64 * KEY_WORDS]
     # By `Table.measure`, with the update in the place of NOTHING. 0 until one is needed.
-    functions: Annotated[list[int], ctypes.c_int64 * (GROUP_NORMS + 1)]
+    functions: Annotated[list[int], ctypes.c_int64 * 4]
     following: int
 
 
@@ -128,28 +122,29 @@ def provide(row: Row, measure: int) -> None:
     entry = _entries.setdefault(key, Entry.from_buffer_copy(key.ljust(ctypes.sizeof(Entry), b"\0")))
     # The tiles make a strided row's elements adjacent, but not their numbers.
     adjacent = variant._replace(features=variant.features & ~STRIDED)
-    entry.functions[NOTHING] = _compiled(
-        update_source, variant if variant.formats[NUMBER] else adjacent
-    )
+    updated, measured = variant if variant.formats[NUMBER] else adjacent, adjacent.for_measuring()
+    entry.functions[NOTHING] = _compiled(update_source, updated)
     if measure != NOTHING:
-        entry.functions[measure] = _compiled(
-            measure_source, adjacent.for_measuring(), measure >= NORM
-        )
+        entry.functions[measure] = _compiled(measure_source, measured, measure >= NORM)
     if entry.following == 0:  # it is not yet listed
         entry.following, _newest.value = _newest.value or -1, entry.here
+
+
+@intrinsic(types.boolean)
+def _same_key(site: Site, first: Value, second: Value) -> Value:
+    key = ir.IntType(64 * KEY_WORDS).as_pointer()
+    keys = (site.builder.load(site.builder.bitcast(each, key), align=8) for each in (first, second))
+    return site.builder.icmp_unsigned("==", *keys)
 
 
 @jitable
 def link(row: Row, measure: int) -> bool:
     """Point the row to its kernels, if they have been compiled."""
-    address, next_to_try = row.kernels, _first_entry()
-    while True:
-        differs = address == 0
-        for word in range(0 if differs else KEY_WORDS):
-            differs |= entry_at(address).key[word] != words_at(row)[word]
-        if not differs:
-            row.kernels = address
-            return entry_at(address).functions[measure] != 0
-        if next_to_try <= 0:
+    if row.kernels == 0 or not _same_key(entry_at(row.kernels), row):
+        address = _first_entry()
+        while address > 0 and not _same_key(entry_at(address), row):
+            address = entry_at(address).following
+        if address <= 0:
             return False
-        address, next_to_try = next_to_try, entry_at(next_to_try).following
+        row.kernels = address
+    return entry_at(row.kernels).functions[measure] != 0

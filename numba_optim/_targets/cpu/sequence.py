@@ -9,7 +9,7 @@ from ..._kernels.jit import divide, jitable, least
 from ..._kernels.operands import OUTPUTS
 from ..._kernels.records import words_at
 from ..._kernels.scalars import Rule
-from ..._kernels.table import NOTHING, Row, Table, row_at, table_at
+from ..._kernels.table import NOTHING, Row, row_at, table_at
 from ..._native.compiling import Lazy, call, lazily
 from .kernels import entry_at, link
 from .tiles import make_walk
@@ -22,10 +22,8 @@ NO_MEASURE, NO_APPLY = 1, 2
 
 
 @jitable
-def _by_address(
-    kernel: int, table: Table, row: Row, operands: int, start: int, stop: int, partial: int
-) -> int:
-    return call(kernel, (table.here, row.here, operands, start, stop, partial))
+def _by_address(kernel: int, arguments: tuple[int, ...]) -> None:
+    call(kernel, arguments)
 
 
 _walk_by_address = make_walk(_by_address)
@@ -58,24 +56,24 @@ def decider(rule: Rule) -> Lazy:
     return Lazy(decide_step, rule.__name__)
 
 
+@jitable
+def _boundary(row: Row, place: int) -> int:
+    """The first boundary of a chunk at or after a place, which may lie outside the row."""
+    if place <= 0 or place >= row.size:
+        return row.size if place > 0 else 0
+    return least(divide(place + row.chunk - 1, row.chunk)[0] * row.chunk, row.size)
+
+
 def _share(address: int, measure: int, part: int, parts: int) -> int:
     """Do one of `parts` equal shares of a pass: of the update if `measure` is NOTHING."""
     table = table_at(address)
     low, high = 0, table.elements
     if parts > 1:
         low, high = divide(high * part, parts)[0], divide(high * (part + 1), parts)[0]
-    for index in range(table.row_count):
-        row = table.rows[index]
-        # A share starts and ends at the first chunk boundary at or after its exact limit.
-        start = divide(low + row.chunk - 1, row.chunk)[0] * row.chunk if 0 < low < row.size else 0
-        stop = (
-            divide(high + row.chunk - 1, row.chunk)[0] * row.chunk if 0 < high < row.size else high
-        )
-        stop = least(stop, row.size) if low < row.size else 0
-        low, high = low - row.size, high - row.size
-        if measure == NOTHING and table.verdict.skipped and row.used & OUTPUTS == 0:
-            continue
-        while start < stop:
+    row, skipped = table.rows, measure == NOTHING and table.verdict.skipped != 0
+    while high > 0:
+        start, stop = _boundary(row, low), _boundary(row, high)
+        while start < stop and not (skipped and row.used & OUTPUTS == 0):
             kernel, end, partial = entry_at(row.kernels).functions[measure], stop, 0
             if measure != NOTHING:
                 chunk = row.partials[divide(start, row.chunk)[0]]
@@ -85,6 +83,7 @@ def _share(address: int, measure: int, part: int, parts: int) -> int:
             else:
                 call(_walker(), (address, row.here, kernel, start, end, partial))
             start = end
+        row, low, high = row[1], low - row.size, high - row.size
     return 0
 
 
@@ -100,12 +99,14 @@ def _run(address: int, ticket: int, parts: int, omit: int) -> int:
         return LARGE
     decide_step, add_up = words_at(table.decide)[0], _adder() if table.measure != NOTHING else 0
     missing = least(least(share, decide_step), add_up)
-    for index in range(table.row_count):
+    index = 0
+    while index < table.row_count:
         row = table.rows[index]
         if row.size > 0 and not link(row, table.measure):
             return UNLINKED + index
         if row.size > 0 and row.axis_count != 0:
             missing = least(missing, _walker())
+        index += 1
     if missing < 0:
         return missing
     parts, measure = parts + (parts == 0), table.measure

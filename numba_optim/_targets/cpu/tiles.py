@@ -11,26 +11,17 @@ from llvmlite import ir
 from numba import types
 
 from ..._kernels.formats import UNIFORM, item_size
-from ..._kernels.jit import (
-    Builder,
-    Context,
-    Signature,
-    Type,
-    Value,
-    divide,
-    intrinsic,
-    jitable,
-    least,
-    specialised,
-)
-from ..._kernels.lanes import call_llvm
+from ..._kernels.jit import Site, Value, divide, intrinsic, jitable, least, specialised
+from ..._kernels.lanes import integers
 from ..._kernels.operands import COUNT, MEASURED, NUMBER
-from ..._kernels.records import BYTE, Record, ints_at, on_stack, pointer, record, words_at
+from ..._kernels.records import BYTE, WORD, Record, ints_at, on_stack, pointer, record, words_at
 from ..._kernels.table import Row, Table
 from ..._plan.geometry import BAND, SHORT
+from .kernels import prefetch
 
 BUFFER_BYTES = 2**16
 JOINED_ELEMENTS = 1024  # in a tile of short lines
+LISTED_LINES = 32  # in a tile of sparse rows: with more, their arrays would wait for memory in turn
 LINE = 64
 # No processor foresees where the next lines of a patch are, or the next columns of a transpose.
 LINES_AHEAD, PREFETCHED_BYTES, COLUMNS_AHEAD = 2, 512, 32
@@ -50,99 +41,114 @@ class Stream(Record):
     buffered_from: int  # what the buffer holds, if it may be used again
 
 
-new_streams, new_addresses = on_stack(Stream, COUNT), on_stack(types.int64, COUNT)
-new_buffers = on_stack(types.uint8, size=BUFFER_BYTES + 2 * LINE * BAND * COUNT)
-# (kernel, table, row, addresses, start, stop, partial)
-Invoke = Callable[[int, Table, Row, int, int, int, int], int]
+new_streams = on_stack(Stream, COUNT, size=BUFFER_BYTES + 2 * LINE * BAND * COUNT)  # then buffers
+new_addresses = on_stack(types.int64, COUNT)
+Invoke = Callable[[int, tuple[int, ...]], None]  # calls a kernel with its arguments
 
 
-def _mover(size: int) -> Callable[[int, int], None]:
-    def emit(context: Context, builder: Builder, _: Signature, args: list[Value]) -> None:
-        to, source = (
-            pointer(builder, address, ir.VectorType(ir.IntType(8), size)) for address in args
-        )
-        builder.store(builder.load(source, align=1), to, align=1)
+def _copier(size: int) -> Callable[[int, int, int, int, int, int, int, bool], None]:
+    """Make `_copy_pieces` for pieces of `size` to twice `size` bytes, which take two moves each."""
 
-    return intrinsic(lambda to, source: (types.void(types.int64, types.int64), emit))  # type: ignore[no-any-return]
+    @intrinsic(types.void)
+    def move(site: Site, to: Value, source: Value, piece: Value) -> None:
+        builder, kind = site.builder, ir.VectorType(BYTE, size)
+        for offset in (WORD(0), builder.sub(piece, WORD(size))):
+            places = [pointer(builder, builder.add(each, offset), kind) for each in (to, source)]
+            builder.store(builder.load(places[1], align=1), places[0], align=1)
+
+    @specialised(size)
+    def copy(
+        near: int, pitch: int, far: int, leap: int, indices: int, piece: int, count: int, back: bool
+    ) -> None:
+        # These wait for memory, and the shorter a loop is, the more of its turns wait at once.
+        positions, k = words_at(indices), 0
+        if indices == 0 and back:
+            near, pitch, far, leap = far, leap, near, pitch
+        while indices == 0 and k < count:
+            move(near, far, piece)
+            near, far, k = near + pitch, far + leap, k + 1
+        # Ask for both ends of the next tile's pieces. The list is followed by more memory.
+        while k < count and not back:
+            prefetch(far + leap * positions[k + count])
+            move(near, far + leap * positions[k], piece)
+            near, k = near + pitch, k + 1
+        while k < count:
+            prefetch(far + leap * positions[k + count] + piece - 1)
+            move(far + leap * positions[k], near, piece)
+            near, k = near + pitch, k + 1
+
+    return copy
 
 
 def _transposer(size: int) -> Callable[[int, int, int, int], None]:
-    """Make `transpose(to, pitch, source, step)`, which turns 4 × 4 elements in registers."""
+    """Make a function that turns 4 × 4 elements in registers."""
     four = ir.VectorType(ir.IntType(8 * size), 4)
 
-    def emit(context: Context, builder: Builder, _: Signature, args: list[Value]) -> None:
+    def transpose(site: Site, to: Value, pitch: Value, source: Value, step: Value) -> None:
+        builder = site.builder
+
         def places(start: Value, stride: Value) -> list[Value]:
             offsets = (builder.mul(stride, stride.type(k)) for k in range(4))
             return [pointer(builder, builder.add(start, offset), four) for offset in offsets]
 
         def mix(first: Value, second: Value, *orders: list[int]) -> list[Value]:
-            masks = map(ir.VectorType(ir.IntType(32), 4), orders)
-            return [builder.shuffle_vector(first, second, mask) for mask in masks]
+            return [builder.shuffle_vector(first, second, integers(order)) for order in orders]
 
-        a, b, c, d = (builder.load(place, align=1) for place in places(*args[2:]))
+        a, b, c, d = (builder.load(place, align=1) for place in places(source, step))
         pairs = [0, 4, 1, 5], [2, 6, 3, 7]
         halves = zip(mix(a, b, *pairs), mix(c, d, *pairs), strict=True)
         lines = [line for half in halves for line in mix(*half, [0, 1, 4, 5], [2, 3, 6, 7])]
-        for line, place in zip(lines, places(*args[:2]), strict=True):
+        for line, place in zip(lines, places(to, pitch), strict=True):
             builder.store(line, place, align=1)
 
-    signature = types.void(*[types.int64] * 4)
-    return intrinsic(lambda to, pitch, source, step: (signature, emit))  # type: ignore[no-any-return]
+    return intrinsic(types.void)(transpose)  # type: ignore[no-any-return]
 
 
-@intrinsic
-def prefetch(address: Type) -> tuple[Signature, object]:
-    def emit(context: Context, builder: Builder, _: Signature, args: list[Value]) -> None:
-        hints = map(ir.IntType(32), (0, 3, 1))  # for reading, into every level, data
-        call_llvm(
-            builder, "llvm.prefetch.p0", ir.VoidType(), pointer(builder, args[0], BYTE), *hints
-        )
-
-    return types.void(types.int64), emit
-
-
-move1, move2, move4, move8, move16 = map(_mover, (1, 2, 4, 8, 16))
+copy1, copy2, copy4, copy8, copy16 = map(_copier, (1, 2, 4, 8, 16))
 transpose2, transpose4, transpose8 = map(_transposer, (2, 4, 8))
 
 
 @jitable
 def _copy_pieces(
-    near: int,
-    near_pitch: int,
-    far: int,
-    far_pitch: int,
-    indices: int,
-    size: int,
-    count: int,
-    back: bool,
+    near: int, pitch: int, far: int, leap: int, indices: int, piece: int, count: int, back: bool
 ) -> None:
-    """Copy pieces of `size` bytes into the buffer, or `back`. No byte between them is touched."""
-    for k in range(count):
-        to, source = (
-            near + k * near_pitch,
-            far + far_pitch * (words_at(indices)[k] if indices else k),
-        )
-        if back:
-            to, source = source, to
-            if indices:  # the next tile's. The list is followed by more than its own length
-                prefetch(far + far_pitch * words_at(indices)[k + count])
-        if size >= 16:  # the last move of a piece may overlap the one before
-            done = 0
-            while done < size - 16:
-                move16(to + done, source + done)
-                done += 16
-            move16(to + size - 16, source + size - 16)
-        elif size >= 8:
-            move8(to, source)
-            move8(to + size - 8, source + size - 8)
-        elif size >= 4:
-            move4(to, source)
-            move4(to + size - 4, source + size - 4)
-        elif size >= 2:
-            move2(to, source)
-            move1(to + size - 1, source + size - 1)
-        else:
-            move1(to, source)
+    """Copy pieces that are `leap` apart, or listed, to `pitch` apart in the buffer, or `back`.
+
+    No byte between them is touched.
+    """
+    if piece >= 16:
+        for done in range(0, piece, 32):
+            size = least(piece, 32)
+            start = least(done, piece - size)  # the last part may overlap the one before
+            copy16(near + start, pitch, far + start, leap, indices, size, count, back)
+    elif piece >= 8:
+        copy8(near, pitch, far, leap, indices, piece, count, back)
+    elif piece >= 4:
+        copy4(near, pitch, far, leap, indices, piece, count, back)
+    elif piece >= 2:
+        copy2(near, pitch, far, leap, indices, piece, count, back)
+    else:
+        copy1(near, pitch, far, leap, indices, piece, count, back)
+
+
+@jitable
+def _copy_transposed(stream: Stream, far: int, width: int, lines: int, pitch: int) -> None:
+    size, step = stream.size, stream.step
+    for corner in range(0, width, 4):
+        column = least(corner, width - 4)  # the last block may overlap the one before
+        for ahead in range(corner + COLUMNS_AHEAD, corner + COLUMNS_AHEAD + 4):
+            for offset in range(0, lines * size + LINE - 1, LINE):
+                prefetch(far + ahead * step + offset)
+        for top in range(0, lines, 4):
+            line = least(top, lines - 4)
+            to = stream.buffer + line * pitch + column * size
+            source = far + line * size + column * step
+            if size == 4:
+                transpose4(to, pitch, source, step)
+            elif size == 8:
+                transpose8(to, pitch, source, step)
+            else:
+                transpose2(to, pitch, source, step)
 
 
 @jitable
@@ -150,56 +156,31 @@ def _copy_tile(
     stream: Stream, far: int, indices: int, width: int, lines: int, pitch: int, back: bool
 ) -> None:
     """Between an array and its buffer, in which lines are `pitch` elements apart."""
-    near, size, step, far_pitch = stream.buffer, stream.size, stream.step, stream.pitch
+    near, size, step, leap = stream.buffer, stream.size, stream.step, stream.pitch
     if stream.operand == NUMBER:
         for line in range(lines):
-            first = far + far_pitch * (words_at(indices)[line] if indices else line)
+            first = far + leap * (words_at(indices)[line] if indices else line)
             for column in range(width):
                 ints_at(near)[line * pitch + column] = first + column * step >> 2
         return
-    # Each of `passes` copies `count` pieces: whole lines, or else along the tile's longer side.
-    passes, near_jump, far_jump, piece, count = 1, 0, 0, width * size, lines
-    near_pitch, positions = pitch * size, 0
-    if (
-        step != size
-        and far_pitch == size
-        and indices == 0
-        and 2 <= size <= 8
-        and not back
-        and least(width, lines) >= 4
-    ):
-        for corner in range(0, width, 4):
-            column = least(corner, width - 4)  # the last block may overlap the one before
-            for ahead in range(corner + COLUMNS_AHEAD, corner + COLUMNS_AHEAD + 4):
-                for offset in range(0, lines * size + LINE - 1, LINE):
-                    prefetch(far + ahead * step + offset)
-            for top in range(0, lines, 4):
-                line = least(top, lines - 4)
-                to, source = (
-                    near + line * near_pitch + column * size,
-                    far + line * size + column * step,
-                )
-                if size == 4:
-                    transpose4(to, near_pitch, source, step)
-                elif size == 8:
-                    transpose8(to, near_pitch, source, step)
-                else:
-                    transpose2(to, near_pitch, source, step)
+    pitch, transposed = pitch * size, step != size and leap == size and indices == 0
+    if transposed and 2 <= size <= 8 and not back and least(width, lines) >= 4:
+        _copy_transposed(stream, far, width, lines, pitch)
         return
+    # Each of `passes` copies `count` pieces: whole lines, or else along the tile's longer side.
+    passes, near_jump, far_jump, piece, count, positions = 1, 0, 0, width * size, lines, 0
     if step != size and width < lines:
         passes, near_jump, far_jump, piece = width, size, step, size
     elif step != size:
-        passes, near_jump, far_jump, piece, count = lines, near_pitch, far_pitch, size, width
-        near_pitch, far_pitch, positions, indices = size, step, indices, 0
+        passes, near_jump, far_jump, piece, count = lines, pitch, leap, size, width
+        pitch, leap, positions, indices = size, step, indices, 0
     for k in range(passes):
         start = far + far_jump * (words_at(positions)[k] if positions else k)
-        _copy_pieces(
-            near + k * near_jump, near_pitch, start, far_pitch, indices, piece, count, back
-        )
+        _copy_pieces(near + k * near_jump, pitch, start, leap, indices, piece, count, back)
 
 
 @jitable
-def _open_streams(row: Row, used: int, streams: Stream, buffers: int) -> tuple[int, int, int, int]:
+def _open_streams(row: Row, used: int, streams: Stream) -> tuple[int, int, int, int]:
     """Gives the number of streams, and a tile's width, lines and pitch."""
     inner, outer = row.axes, row.axes[1]
     joined, count, buffered_bytes = inner.extent < SHORT, 0, 0
@@ -212,9 +193,8 @@ def _open_streams(row: Row, used: int, streams: Stream, buffers: int) -> tuple[i
         stream.indices = outer.indices if row.compact >> k & 1 == 0 and stream.pitch != 0 else 0
         adjacent = stream.step == size and k != NUMBER
         if joined:
-            adjacent &= stream.indices == 0 and (
-                stream.pitch == size * inner.extent or outer.extent == 1
-            )
+            gapless = stream.pitch == size * inner.extent or outer.extent == 1
+            adjacent &= stream.indices == 0 and gapless
         stream.buffer = not (adjacent or row.formats[k] & UNIFORM)
         buffered_bytes += size * stream.buffer
         count += 1
@@ -223,11 +203,13 @@ def _open_streams(row: Row, used: int, streams: Stream, buffers: int) -> tuple[i
         room = divide(BUFFER_BYTES, buffered_bytes)[0]
         if joined:
             lines = divide(least(room, JOINED_ELEMENTS), width)[0]
+            lines = least(lines, LISTED_LINES) if outer.indices else lines
             lines -= lines & 15 if lines > 16 else 0  # which leaves the kernel no ragged end
         else:
             lines = least(lines, BAND)
             width = least(width, least(divide(room, lines)[0], 2048) & -16)
             pitch = width + 15 & -16 | 16  # an odd multiple, or lines would share cache sets
+    buffers = streams[COUNT].here + LINE - 1 & -LINE
     for k in range(count):
         if streams[k].buffer:
             streams[k].buffer = buffers
@@ -243,9 +225,7 @@ def make_walk(invoke: Invoke) -> Callable[[int, Table, Row, int, int, int], None
     def walk(kernel: int, table: Table, row: Row, start: int, stop: int, partial: int) -> None:
         streams, addresses = new_streams(), new_addresses()
         used, stored = (row.used & MEASURED, 0) if partial else (row.used, row.stored)
-        count, most_columns, most_lines, pitch = _open_streams(
-            row, used, streams, new_buffers().here
-        )
+        count, most_columns, most_lines, pitch = _open_streams(row, used, streams)
         length, height = row.axes.extent, row.axes[1].extent
         joined, last_tile = length < SHORT, 0
         while start < stop:
@@ -295,7 +275,7 @@ def make_walk(invoke: Invoke) -> Callable[[int, Table, Row, int, int, int], None
                             stream.buffered_from = far
                     if 0 <= turn < calls:
                         elements = width * lines if joined else width
-                        invoke(kernel, table, row, addresses.here, 0, elements, partial)
+                        invoke(kernel, (table.here, row.here, addresses.here, 0, elements, partial))
                 column, last_tile = column + width, tile
 
     return walk

@@ -1,16 +1,16 @@
 """Bringing a step's host arrays to the device in one block, and the written ones back."""
 
-import types
 from typing import NamedTuple
 
 import numpy as np
 
-from ..._base.arrays import Array
+from ..._base.arrays import Array, array_at
 from ..._kernels.formats import Format
 from ..._kernels.operands import COUNT
 from ..._kernels.table import Axis, Row
 
 POSITIONS = COUNT  # stands for the positions of sparse rows, which travel like an operand
+I64 = np.dtype(np.int64)
 
 
 class Parcel(NamedTuple):
@@ -25,12 +25,8 @@ class Parcel(NamedTuple):
     def size(self) -> int:
         return -(-int(np.prod(self.shape)) * self.source.itemsize // 64) * 64
 
-
-def _array_at(address: int, shape: list[int], strides: list[int], itemsize: int) -> Array:
-    kind = "c16" if itemsize == 16 else f"u{itemsize}"  # only the bits matter
-    interface = {"version": 3, "data": (address, False), "typestr": np.dtype(kind).str}
-    interface.update(shape=tuple(shape), strides=tuple(strides))
-    return np.asarray(types.SimpleNamespace(__array_interface__=interface))
+    def inside(self, block: Array, offset: int) -> Array:
+        return np.ndarray(self.shape, self.source.dtype, block, offset)
 
 
 def _axes(row: Row) -> list[Axis]:
@@ -38,24 +34,19 @@ def _axes(row: Row) -> list[Axis]:
 
 
 def _parcels(slot: int, row: Row) -> list[Parcel]:
-    axes, parcels = _axes(row), []
-    positions = [axis.indices and _array_at(axis.indices, [axis.extent], [8], 8) for axis in axes]
-    for listed in positions:
-        if isinstance(listed, np.ndarray):
-            parcels.append(Parcel(slot, POSITIONS, listed, (), listed.shape, False))
+    axes = _axes(row)
+    listed = {k: array_at(a.indices, [a.extent], [8], I64) for k, a in enumerate(axes) if a.indices}
+    parcels = [Parcel(slot, POSITIONS, each, (), each.shape, False) for each in listed.values()]
     for operand in (k for k in range(COUNT) if row.on_host >> k & 1):
-        stored = Format.from_code(row.formats[operand])
-        itemsize, written = stored.bytes << stored.complex, bool(row.stored >> operand & 1)
+        size, written = Format.from_code(row.formats[operand]).item_size, row.stored >> operand & 1
+        bits = np.dtype("c16" if size == 16 else f"u{size}")
         shape = [axis.extent for axis in axes] or [row.size]
-        strides = [axis.strides[operand] for axis in axes] or [itemsize]
+        strides = [axis.strides[operand] for axis in axes] or [size]
         whole, index = shape.copy(), [slice(None)] * len(shape)
-        for depth, listed in enumerate(positions):
-            if isinstance(listed, np.ndarray) and not row.compact >> operand & 1:
-                whole[depth], index[depth] = row.layout.length, listed.view(np.int64)  # type: ignore[call-overload]
-        source = _array_at(
-            (row.origins if axes else row.addresses)[operand], whole, strides, itemsize
-        )
-        parcels.append(Parcel(slot, operand, source, tuple(index), tuple(shape), written))
+        for depth in () if row.compact >> operand & 1 else listed:
+            whole[depth], index[depth] = row.layout.length, listed[depth]  # type: ignore[call-overload]
+        source = array_at((row.origins if axes else row.addresses)[operand], whole, strides, bits)
+        parcels.append(Parcel(slot, operand, source, tuple(index), tuple(shape), bool(written)))
     return parcels
 
 
@@ -87,13 +78,9 @@ class Staging:
 
     def pack(self, block: Array) -> None:
         for parcel, offset in self._placed:
-            np.ndarray(parcel.shape, parcel.source.dtype, block, offset)[...] = parcel.source[
-                parcel.part
-            ]
+            parcel.inside(block, offset)[...] = parcel.source[parcel.part]
 
     def unpack(self, block: Array) -> None:
         for parcel, offset in self._placed:
             if parcel.written:
-                parcel.source[parcel.part] = np.ndarray(
-                    parcel.shape, parcel.source.dtype, block, offset
-                )
+                parcel.source[parcel.part] = parcel.inside(block, offset)

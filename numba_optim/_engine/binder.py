@@ -8,7 +8,8 @@ from .._base.arrays import View
 from .._model.gradients import as_found_inf, as_grad_scale
 from .._native import compiling, objects
 from .._plan.binding import SKIP_NONFINITE, Binding
-from .._plan.plan import FIRST_TICKET, Plan
+from .._plan.plan import Plan
+from .._plan.status import FIRST_TICKET
 from .._result import TAKEN, StepResult
 from .._targets.protocol import Request, Target, outcome, with_arrays
 

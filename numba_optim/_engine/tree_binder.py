@@ -13,9 +13,10 @@ from .._errors import warn
 from .._gradients import Patch, SparseRows
 from .._model.gradients import Gradient, as_gradient
 from .._model.parameters import Parameters
-from .._plan.binding import AS_LEAVES, OTHER_PARAMS, OTHER_TREE, PARAMS_CHECKED
-from .._plan.describe import REJECTED, Described, described, learn, learn_dtype
+from .._plan.binding import AS_LEAVES, PARAMS_CHECKED
+from .._plan.describe import Described, described, learn, learn_dtype
 from .._plan.plan import Plan
+from .._plan.status import OTHER_PARAMS, OTHER_TREE, REJECTED
 from .._plan.tree_binding import LEFT_TO_PYTHON, Tree, Watched, bind_tree, lay_out
 from .._targets.protocol import Target
 from .binder import Binder

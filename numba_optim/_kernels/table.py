@@ -79,7 +79,6 @@ class Row(Record):
     group: int
     work: Work
     kernels: int  # for the target's use
-    gap: int  # for the binder's use
     used: int
     irregular: int  # the operands that do not follow `Axis.dense`
     ndim: int

@@ -4,7 +4,7 @@ import math
 
 from numba import types
 
-from .._kernels.formats import BFLOAT16, COMPLEX, KIND
+from .._kernels.formats import BFLOAT16, COMPLEX, KIND, item_size
 from .._kernels.jit import jitable
 from .._kernels.operands import GRAD, PARAM
 from .._kernels.rates import rate_at
@@ -13,11 +13,10 @@ from .._kernels.scalars import features_of
 from .._kernels.table import FINITENESS, GROUP_NORMS, NORM, NOTHING, Row, Table, table_at
 from .._native import objects as py
 from .._native.compiling import call, call_lazy, lazily
-from .describe import FAILED, FINE, REJECTED, Description
-from .geometry import arranger, bind_operand, same_elements, settle
+from .describe import Description
+from .geometry import arranger, bind_operand, lies_like, same_elements, select_all, settle
+from .status import BAD_RATE, FAILED, FINE, REJECTED
 
-# Further statuses. From `plan.FIRST_TICKET` on, a status is the ticket of a step that is bound.
-OTHER_TREE, OTHER_PARAMS, BAD_RATE = range(FAILED + 1, FAILED + 4)
 # What a step's caller may say.
 SKIP_NONFINITE, AS_LEAVES, PARAMS_CHECKED = 1, 2, 4
 DEVICE_ORDINAL = 9  # the attribute of a pointer, in HIP and in CUDA
@@ -29,6 +28,7 @@ class Binding(Record):
     run: int  # the cell of a `Lazy` that takes small steps at once, or 0
     gaps: int  # the address of sorted pairs: the ranges of memory that the step does not write
     gap_count: int
+    last_gap: int  # gradients mostly lie together
     device_query: int  # as in `Target`
     device_number: int
 
@@ -84,16 +84,16 @@ def finish_row(table: Table, row: Row) -> int:
 
 
 @jitable
-def _in_a_gap(binding: Binding, row: Row, low: int, high: int) -> bool:
-    """Whether the step writes nothing in this range. It is mostly in the gap that the last was."""
-    gaps, gap, count = words_at(binding.gaps), row.gap, binding.gap_count
+def _in_a_gap(binding: Binding, low: int, high: int) -> bool:
+    """Whether the step writes nothing in this range."""
+    gaps, gap, count = words_at(binding.gaps), binding.last_gap, binding.gap_count
     if gaps[2 * gap] <= low and high <= gaps[2 * gap + 1]:
         return True
     gap = 0
     while count > 1:  # bisect for the last one that starts at or before `low`
         half = count >> 1
         gap, count = gap + half * (gaps[2 * (gap + half)] <= low), count - half
-    row.gap = gap
+    binding.last_gap = gap
     return high <= gaps[2 * gap + 1]
 
 
@@ -107,8 +107,22 @@ def bind_gradient(binding: Binding, row: Row, found: Description) -> int:
         failed = call(binding.device_query, (number.here, DEVICE_ORDINAL, found.address))
         if failed & 0xFFFF_FFFF or number[0] != binding.device_number:
             return REJECTED
-    apart = row.size == 0 or found.trusted != 0 or _in_a_gap(binding, row, found.low, found.high)
+    apart = row.size == 0 or found.trusted != 0 or _in_a_gap(binding, found.low, found.high)
     return finish_row(binding.table, row) if apart or same_elements(row, GRAD, PARAM) else REJECTED
+
+
+@jitable
+def bind_whole(binding: Binding, row: Row, found: Description) -> int:
+    """`bind_gradient` for all of a row. If it was flat and stays so, only an address changes."""
+    address, size, table = found.address, item_size(found.format), binding.table
+    flat = row.active == 1 and row.compact | row.irregular | address & (size - 1) == 0
+    stays = flat and found.on_host & row.on_host >> GRAD != 0 and lies_like(row, GRAD, found)
+    if not (stays and _in_a_gap(binding, address, address + size * row.size)):
+        select_all(row)
+        return bind_gradient(binding, row, found)
+    row.addresses[GRAD], row.features = address, table.groups[row.group].features
+    table.elements += row.size
+    return FINE
 
 
 @jitable

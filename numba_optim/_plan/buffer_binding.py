@@ -14,8 +14,9 @@ from .._kernels.table import FORMAT_WORDS, Row
 from .._native import objects as py
 from .._native.compiling import Lazy
 from .binding import PARAMS_CHECKED, binding_at, finish_row, fits, hand_over, open_step
-from .describe import FINE, REJECTED, Description, describe, new_description
+from .describe import Description, describe, new_description
 from .geometry import bind_operand, same_elements, select_all
+from .status import FINE, REJECTED
 
 # In the order in which they are passed. The last four may be left out, or be None.
 BUFFERS = (PARAM, GRAD, op.EXP_AVG, op.EXP_AVG_SQ, *op.OUT_OF_PLACE, HALF_OUT)

@@ -20,11 +20,10 @@ from .._kernels.jit import jitable
 from .._kernels.records import Record, accessor, assign, bytes_at, on_stack, record, words_at
 from .._native import objects as py
 from .._native.compiling import call, call_lazy, lazily, symbol
+from .status import FAILED, FINE, REJECTED
 
 MOST_AXES = 64
 WITH_NOTICE = -1  # as `writable`: only if Python then tells autograd
-# What compiled code reports. A negative status is the token of a `Lazy` that it needs.
-FINE, REJECTED, FAILED = range(3)  # FAILED means that a Python exception is set
 
 
 @record

@@ -26,7 +26,19 @@ def select_all(row: Row) -> None:
         size *= axis.length
         axis.start, axis.step, axis.extent, axis.indices = 0, 1, axis.length, 0
         axis, left = axis[1], left - 1
-    row.size, row.compact = size, 0
+    row.size, row.compact, row.active = size, 0, 0
+
+
+@jitable
+def lies_like(row: Row, operand: int, found: Description) -> bool:
+    """Whether an array has the row's whole shape, and the format and strides of an operand."""
+    same, k = found.format == row.formats[operand] and found.ndim == row.ndim, found.ndim
+    while same and k > 0:
+        k -= 1
+        axis, length = row.layout[k], words_at(found.shape)[k]
+        same = length == axis.length
+        same &= words_at(found.strides)[k] == axis.strides[operand] or length == 1
+    return same
 
 
 @jitable

@@ -8,9 +8,9 @@ from .._kernels.jit import Site, Value, intrinsic
 from .._kernels.records import WORD, Record, accessor, pointer, record, words_at
 from .._kernels.table import NORM
 from .._native.compiling import Lazy, call_lazy
-from .binding import Binding, bind_gradient, open_step
-from .describe import FINE, REJECTED, description_at, new_description, unpack
-from .geometry import select_all
+from .binding import Binding, bind_whole, open_step
+from .describe import description_at, new_description, unpack
+from .status import FINE, REJECTED
 
 
 @record
@@ -70,10 +70,10 @@ def _step(terms_address: int, order_address: int) -> int:
     status = REJECTED if gate.needs_python else status
     for slot in range(order.count):
         row, address = table.rows[slot], words_at(order[1])[slot]
-        row.active = row.size = 0
-        if address != 0 and status == FINE:
-            select_all(row)
-            status = bind_gradient(binding, row, unpack(description_at(address), found))
+        if address == 0:
+            row.active = row.size = 0
+        elif status == FINE:
+            status = bind_whole(binding, row, unpack(description_at(address), found))
     table.grad_scale, table.found_inf = order.grad_scale, order.found_inf > 0
     if status == FINE:
         status = call_lazy(words_at(binding.run)[0], (table.here, table.ticket, 1, 0))

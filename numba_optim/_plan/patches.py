@@ -11,9 +11,9 @@ from .._kernels.table import Axis, row_at
 from .._native import objects as py
 from .._native.compiling import lazily
 from .binding import bind_gradient, binding_at, keep
-from .describe import FAILED, FINE, REJECTED, excuse, new_description
-from .geometry import select_all
+from .describe import excuse, new_description
 from .sparse import describe_field, values_name
+from .status import FAILED, FINE, REJECTED
 
 patch_type, _slice_type = py.identity("Patch", Patch), py.identity("slice", slice)
 _ellipsis, _int64_type = py.identity("Ellipsis", ...), py.identity("int64", np.int64)
@@ -46,7 +46,6 @@ def _bind_patch(binding: int, row_address: int, given: int, held: int) -> int:
     status = describe_field(given, values_name(), held, values) if index != 0 else FAILED
     if status != FINE:
         return status
-    select_all(row)
     listed = py.type_of(index) == py.tuple_type()
     count, axis, skipped = py.length_of(index) if listed else 1, 0, False
     for k in range(count):

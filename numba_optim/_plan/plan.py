@@ -22,9 +22,9 @@ from .._kernels.table import (
     Work,
 )
 from .geometry import most_axes
+from .status import FIRST_TICKET
 
 R = TypeVar("R", bound=Record)
-FIRST_TICKET = 16  # so that no ticket is mistaken for a status
 
 
 class Plan:

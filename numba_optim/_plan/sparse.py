@@ -14,8 +14,9 @@ from .._kernels.table import Row, row_at
 from .._native import objects as py
 from .._native.compiling import lazily
 from .binding import bind_gradient, binding_at, keep
-from .describe import FAILED, FINE, REJECTED, Description, describe, new_description
-from .geometry import SHORT, select_all
+from .describe import Description, describe, new_description
+from .geometry import SHORT
+from .status import FAILED, FINE, REJECTED
 
 SORTS_FROM = 4096  # rows; fewer stay in the cache in any order
 
@@ -180,7 +181,6 @@ def _bind_sparse(binding: int, row_address: int, given: int, held: int) -> int:
         for k in range(row.ndim):
             words_at(sums)[k] = words_at(values.shape)[k] if k else distinct
         values.shape, values.address = sums, sums + 8 * row.ndim
-    select_all(row)
     axis.extent, axis.indices = distinct, rows
     row.size, row.compact = distinct * elements, 1 << GRAD
     return bind_gradient(binding_at(binding), row, values)

@@ -10,12 +10,12 @@ from .._kernels.records import Record, accessor, record, words_at
 from .._kernels.table import Row
 from .._native import objects as py
 from .._native.compiling import Lazy, call_lazy
-from . import binding as shared
-from .binding import AS_LEAVES, OTHER_PARAMS, OTHER_TREE, PARAMS_CHECKED, Binding
-from .describe import FINE, REJECTED, Description, describe, excuse, new_description
-from .geometry import select_all
+from .binding import AS_LEAVES, PARAMS_CHECKED, Binding, bind_whole, hand_over, keep, open_step
+from .describe import Description, describe, excuse, new_description
+from .geometry import lies_like, select_all
 from .patches import patch_binder, patch_type
 from .sparse import sparse_binder, sparse_type
+from .status import FINE, OTHER_PARAMS, OTHER_TREE, REJECTED
 
 DICT, LIST, TUPLE, MAPPING, DATACLASS, OTHER = range(6)
 LEFT_TO_PYTHON = -1  # as `Row.active`
@@ -121,7 +121,7 @@ def _item(container: int, kind: int, key: int, held: int) -> int:
         item = py.stored_attribute(container, key)
         if item == 0:
             excuse(_attribute_error())
-    return shared.keep(held, item)
+    return keep(held, item)
 
 
 @jitable
@@ -155,81 +155,72 @@ def _walk_tree(tree: Tree, root: int, first_new: int) -> int:
 
 
 @jitable
-def _is_param(row: Row, found: Description) -> bool:
-    same = found.writable != 0 and found.ndim == row.ndim and found.format == row.formats[PARAM]
-    k = found.ndim
-    while same and k > 0:
-        k -= 1
-        axis, length = row.layout[k], words_at(found.shape)[k]
-        same = length == axis.length
-        same &= words_at(found.strides)[k] == axis.strides[PARAM] or length == 1
-    return same
+def _check_watched(tree: Tree, index: int, found: Description) -> int:
+    """Whether a parameter, or an owner of their memory, is still over the same elements."""
+    watched, table = tree.watched[index], tree.binding.table
+    status = describe(watched.object, found)
+    if status != FINE:
+        return OTHER_PARAMS if status == REJECTED else status
+    if index < table.row_count:
+        same = found.writable != 0 and lies_like(table.rows[index], PARAM, found)
+    else:
+        size = 1
+        for k in range(found.ndim):
+            size *= words_at(found.shape)[k]
+        same = size == watched.size
+    return FINE if same and found.address == watched.address else OTHER_PARAMS
 
 
 @jitable
-def _check_params(tree: Tree, found: Description) -> int:
-    """Whether the parameters are still the same arrays, over the same memory."""
-    table, index = tree.binding.table, 0
-    held = _walk_tree(tree, tree.params, table.row_count)
-    py.release(held)
-    same = held != 0
-    while same and index < tree.watched_count:
-        watched = tree.watched[index]
-        status = describe(watched.object, found)
-        if status != FINE:
-            return OTHER_PARAMS if status == REJECTED else status
-        if index < table.row_count:
-            same = _is_param(table.rows[index], found)
-        else:
-            size = 1
-            for k in range(found.ndim):
-                size *= words_at(found.shape)[k]
-            same = size == watched.size
-        same, index = same and found.address == watched.address, index + 1
-    return FINE if same else OTHER_PARAMS
+def _bind_leaf(binding: Binding, row: Row, leaf: int, held: int, found: Description) -> int:
+    kind = py.type_of(leaf)
+    if leaf == py.none():
+        row.active = row.size = 0
+        return FINE
+    if kind == sparse_type() or kind == patch_type():
+        select_all(row)
+        function = sparse_binder() if kind == sparse_type() else patch_binder()
+        return call_lazy(function, (binding.here, row.here, leaf, held))
+    status = describe(leaf, found)
+    return bind_whole(binding, row, found) if status == FINE else status
 
 
 @jitable
-def _bind_leaves(binding: Binding, held: int, found: Description) -> int:
-    row, slot, status = binding.table.rows, 0, FINE
-    while slot < binding.table.row_count:
-        leaf, outcome = py.items_of(held)[slot], FINE
-        kind = py.type_of(leaf)
-        if leaf == py.none():
-            row.active = row.size = 0
-        elif kind == sparse_type() or kind == patch_type():
-            function = sparse_binder() if kind == sparse_type() else patch_binder()
-            outcome = call_lazy(function, (binding.here, row.here, leaf, held))
-        else:
-            select_all(row)
-            outcome = describe(leaf, found)
-            outcome = shared.bind_gradient(binding, row, found) if outcome == FINE else outcome
-        if outcome == REJECTED:
-            row.active, status = LEFT_TO_PYTHON, REJECTED
-        elif outcome != FINE:
-            return outcome
-        row, slot = row[1], slot + 1
-    return status
+def _bind_leaves(tree: Tree, held: int, checked: bool) -> int:
+    """Each parameter is checked as its turn comes, so that its row is fetched only once."""
+    binding, found, slot, result = tree.binding, new_description(), 0, FINE
+    rows, row_count = binding.table.rows, binding.table.row_count
+    while slot < (row_count if checked else tree.watched_count):
+        status = FINE if checked else _check_watched(tree, slot, found)
+        if status == FINE and slot < row_count:
+            status = _bind_leaf(binding, rows[slot], py.items_of(held)[slot], held, found)
+        if status == REJECTED:
+            rows[slot].active, result = LEFT_TO_PYTHON, REJECTED
+        elif status != FINE:
+            return status
+        slot += 1
+    return result
 
 
 def _bind_tree(self: int, arguments: int, count: int) -> int:
     """`(grads, grad_scale, found_inf, mode)`."""
-    tree, given, found = tree_at(py.int_value(self)), words_at(arguments), new_description()
-    binding, grads, mode = tree.binding, given[0], py.int_value(given[3])
+    tree, given = tree_at(py.int_value(self)), words_at(arguments)
+    table, grads, mode, status = tree.binding.table, given[0], py.int_value(given[3]), FINE
     if mode & AS_LEAVES:
         py.retain(grads)
     held = grads if mode & AS_LEAVES else _walk_tree(tree, grads, 0)
-    status = FINE if mode & PARAMS_CHECKED or py.raised() != 0 else _check_params(tree, found)
+    if held != 0 and mode & PARAMS_CHECKED == 0 and tree.container_count > 0:
+        params = _walk_tree(tree, tree.params, table.row_count)
+        status = FINE if params != 0 else OTHER_PARAMS
+        py.release(params)
     if py.raised() != 0:
         py.release(held)
         return 0
     if held == 0:
         held, status = py.new_list(0), OTHER_TREE
-    if status == FINE:
-        status = shared.open_step(binding.table, given[1] != py.none(), mode)
-    if status == FINE:
-        status = _bind_leaves(binding, held, found)
-    return shared.hand_over(binding, status, held, given[1], given[2]) if held != 0 else 0
+    status = open_step(table, given[1] != py.none(), mode) if status == FINE else status
+    status = _bind_leaves(tree, held, mode & PARAMS_CHECKED != 0) if status == FINE else status
+    return hand_over(tree.binding, status, held, given[1], given[2]) if held != 0 else 0
 
 
 bind_tree = Lazy(_bind_tree)

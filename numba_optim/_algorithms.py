@@ -3,14 +3,7 @@
 from typing import Any, Unpack
 
 from ._kernels import scalars
-from ._model.options import (
-    AdamOptions,
-    AdamWOptions,
-    ByName,
-    LearningRate,
-    RAdamOptions,
-    TransformersAdamWOptions,
-)
+from ._model.options import AdamOptions, AdamWOptions, RAdamOptions, Rates, TransformersOptions
 from ._optimizer import Optimizer
 
 
@@ -29,9 +22,7 @@ class Adam(Optimizer, rule=scalars.adam):
     [0.9, 1.1]
     """
 
-    def __init__(
-        self, params: Any, lr: ByName[LearningRate] = 1e-3, **options: Unpack[AdamOptions]
-    ) -> None:
+    def __init__(self, params: Any, lr: Rates = 1e-3, **options: Unpack[AdamOptions]) -> None:
         super().__init__(params, lr, **options)
 
 
@@ -49,9 +40,7 @@ class AdamW(Optimizer, rule=scalars.adam):
     ([0.85], [0.9])
     """
 
-    def __init__(
-        self, params: Any, lr: ByName[LearningRate] = 1e-3, **options: Unpack[AdamWOptions]
-    ) -> None:
+    def __init__(self, params: Any, lr: Rates = 1e-3, **options: Unpack[AdamWOptions]) -> None:
         super().__init__(params, lr, **options)
 
 
@@ -73,9 +62,7 @@ class RAdam(Optimizer, rule=scalars.radam):
     [-5.025821]
     """
 
-    def __init__(
-        self, params: Any, lr: ByName[LearningRate] = 1e-3, **options: Unpack[RAdamOptions]
-    ) -> None:
+    def __init__(self, params: Any, lr: Rates = 1e-3, **options: Unpack[RAdamOptions]) -> None:
         super().__init__(params, lr, **options)
 
 
@@ -95,9 +82,6 @@ class TransformersAdamW(Optimizer, rule=scalars.transformers_adamw):
     """
 
     def __init__(
-        self,
-        params: Any,
-        lr: ByName[LearningRate] = 1e-3,
-        **options: Unpack[TransformersAdamWOptions],
+        self, params: Any, lr: Rates = 1e-3, **options: Unpack[TransformersOptions]
     ) -> None:
         super().__init__(params, lr, **options)

@@ -47,12 +47,12 @@ def _before_fork() -> None:
             _held.append(lock)
         else:
             return
-        _after_fork()
+        _let_go()
         if lock.acquire():
             lock.release()
 
 
-def _after_fork() -> None:
+def _let_go() -> None:
     while _held:
         _held.pop().release()
     _registry.release()
@@ -60,9 +60,7 @@ def _after_fork() -> None:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork
-    )
+    os.register_at_fork(before=_before_fork, after_in_parent=_let_go, after_in_child=_let_go)
 
 _SIGNALS = sorted(map(int, signal.valid_signals()))
 
@@ -103,10 +101,7 @@ def uninterrupted() -> Iterator[None]:
 def let_through(error: BaseException) -> None:
     """Raise `error` again if a signal handler raised it. It is no fault of what was being tried."""
     handlers = [getattr(h, "func", h) for h in map(_signal.getsignal, _SIGNALS) if callable(h)]
-    codes = {
-        getattr(h, "__code__", None) or getattr(type(h).__call__, "__code__", None)
-        for h in handlers
-    }
+    codes = {getattr(f, "__code__", None) for h in handlers for f in (h, type(h).__call__)}
     # The frame that caught it may itself be running inside a handler.
     below = error.__traceback__.tb_next if error.__traceback__ else None
     if any(frame.f_code in codes for frame, _ in traceback.walk_tb(below)):

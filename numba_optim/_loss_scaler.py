@@ -3,7 +3,7 @@
 import math
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -16,10 +16,7 @@ from ._result import StepResult
 
 LARGEST_SCALE = float(np.finfo(np.float32).max)
 STUCK_ROUNDS = 25
-
-
-class Steps(Protocol):
-    def step(self, grads: Any, *, grad_scale: Any, found_inf: Any) -> StepResult: ...
+SETTINGS = "growth_factor", "backoff_factor", "growth_interval", "min_scale"
 
 
 class LossScaler:
@@ -91,7 +88,7 @@ class LossScaler:
         grown = scale * self._growth_factor
         return grown if grown <= LARGEST_SCALE else scale, 0, 0
 
-    def step(self, opt: Steps, grads: Any) -> StepResult:
+    def step(self, opt: Members, grads: Any) -> StepResult:
         """Unscale the gradients and step, or skip if any overflowed."""
         if not isinstance(opt, Members):
             raise TypeError(f"opt is a {type(opt).__name__}; it must be a numba_optim optimizer")
@@ -107,25 +104,12 @@ class LossScaler:
         They are those that the next round will start from. The present one goes on.
         """
         scale, good_steps, _ = self._after_round()
-        return {
-            "format": FORMAT,
-            "scale": scale,
-            "growth_factor": self._growth_factor,
-            "backoff_factor": self._backoff_factor,
-            "growth_interval": self._growth_interval,
-            "min_scale": self._min_scale,
-            "good_steps": good_steps,
-        }
+        settings = {name: getattr(self, f"_{name}") for name in SETTINGS}
+        return {"format": FORMAT, "scale": scale, **settings, "good_steps": good_steps}
 
     def __getstate__(self) -> dict[str, Any]:
-        scale, good_steps, stuck = self._after_round()
-        return {
-            **vars(self),
-            "_scale": scale,
-            "_good_steps": good_steps,
-            "_stuck": stuck,
-            "_round": [],
-        }
+        scale, good, stuck = self._after_round()
+        return dict(vars(self), _scale=scale, _good_steps=good, _stuck=stuck, _round=[])
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
         vars(self).update({"_stuck": 0, "_warned": False, **pickled, "_round": []})
@@ -141,13 +125,7 @@ class LossScaler:
             )
         same_keys(d, self.state_dict(), "the scaler's state")
         try:
-            loaded = LossScaler(
-                d["scale"],
-                d["growth_factor"],
-                d["backoff_factor"],
-                d["growth_interval"],
-                d["min_scale"],
-            )
+            loaded = LossScaler(d["scale"], **{name: d[name] for name in SETTINGS})
             good_steps = whole_number(d["good_steps"], "good_steps")
         except (TypeError, ValueError) as error:
             raise CheckpointError(f"the scaler's state cannot be used: {error}") from error

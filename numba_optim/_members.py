@@ -1,4 +1,4 @@
-"""What `Optimizer` and `Sharded` show of their engine."""
+"""The members that `Optimizer` and `Sharded` have in common."""
 
 import functools
 import itertools
@@ -14,8 +14,9 @@ from ._engine.engine import Engine
 from ._engine.lending import Loan
 from ._engine.live_state import States, set_steps
 from ._errors import warn
-from ._model.options import OPTIONS, LearningRate, defaults_of
+from ._model.options import OPTIONS, LearningRate, defaults_of, parse_lr
 from ._model.schedule import rate
+from ._result import StepResult
 
 _INERT = frozenset(OPTIONS) - {"lr"} | {"groups"}
 
@@ -26,13 +27,9 @@ class Members:
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _INERT:
-            editable = name in self.param_groups[0] and OPTIONS[name].effect != "state"
             advice = f"write `for group in opt.param_groups: group[{name!r}] = ...`"
-            advice = (
-                advice
-                if editable
-                else "opt.param_groups cannot change it either, so make a new optimizer"
-            )
+            if name not in self.param_groups[0] or OPTIONS[name].effect == "state":
+                advice = "opt.param_groups cannot change it either, so make a new optimizer"
             self._warn_once(name, f"setting opt.{name} has no effect; {advice}")
         object.__setattr__(self, name, value)
 
@@ -40,6 +37,11 @@ class Members:
         if topic not in self._warned:
             warn(message)
             self._warned |= {topic}
+
+    @property
+    def params(self) -> Any:
+        """The tree that was given."""
+        return self._engine.parameters.whole.tree
 
     @property
     def target(self) -> str:
@@ -72,7 +74,7 @@ class Members:
 
     @lr.setter
     def lr(self, value: LearningRate) -> None:
-        lr = OPTIONS["lr"].parse(value, "lr")
+        lr = parse_lr(value, "lr")
         with self._engine.lock:
             groups = self._engine.groups.public
             if len(groups) == 1 and not callable(groups[0].get("lr")):
@@ -94,9 +96,8 @@ class Members:
         with engine.lock:
             engine.refresh()
             scales = [group["lr_scale"] * factor for group in engine.groups.options]
-            self._set_in_all(
-                "lr_scale", [OPTIONS["lr_scale"].parse(s, "lr_scale times factor") for s in scales]
-            )
+            checked = [OPTIONS["lr_scale"].parse(each, "lr_scale times factor") for each in scales]
+            self._set_in_all("lr_scale", checked)
 
     def _set_in_all(self, name: str, values: Iterable[object]) -> None:
         # No line of Python runs between two groups, so no signal handler can either.
@@ -117,6 +118,15 @@ class Members:
             raise ValueError(f"the state lacks {missing[0]!r}; to start afresh, call opt.reset()")
         self._states.update(states)
 
+    def step(self, grads: Any, *, grad_scale: Any = None, found_inf: Any = None) -> StepResult:
+        """Update the parameters once.
+
+        `grads` mirrors `params`. A gradient may be `SparseRows`, a `Patch`, or None to leave its
+        parameter alone. Gradients are divided by `grad_scale`, and a true `found_inf` skips the
+        step; both may be one-element arrays, on the device too. A call that raises changes nothing.
+        """
+        return self._engine.step(grads, grad_scale, found_inf)
+
     def reset(self) -> None:
         """Set the moments and the step counts back to zero."""
         with self._engine.exclusive():
@@ -135,10 +145,8 @@ class Members:
             if name != "lr" and repr(options.get(name, default)) != repr(default)
         ]
         views, groups = engine.parameters.views, len(engine.groups.options)
-        size = (
-            f"{len(views)} array{'s' * (len(views) != 1)}, {sum(v.size for v in views):,} elements"
-        )
-        size += f", {groups} groups" * (groups > 1)
+        size = f"{len(views)} array{'s' * (len(views) != 1)}, "
+        size += f"{sum(v.size for v in views):,} elements" + f", {groups} groups" * (groups > 1)
         return f"{engine.algorithm.name}(<{size}>, {', '.join(shown)}, target={self.target!r})"
 
 

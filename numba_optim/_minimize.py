@@ -46,11 +46,9 @@ class MinimizeResult(dict[str, Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A function as `lr` may not pickle, which must not cost the rest of the result."""
-        entries = dict(self)
+        entries, groups = dict(self), getattr(self.get("optimizer"), "param_groups", ())
         try:
-            pickle.dumps(
-                [group["lr"] for group in getattr(self.get("optimizer"), "param_groups", ())]
-            )
+            pickle.dumps([group["lr"] for group in groups])
         except (pickle.PicklingError, AttributeError, TypeError):
             entries["optimizer"] = None
         return MinimizeResult, (entries,)
@@ -124,10 +122,7 @@ def minimize(
         return None
 
     ending = None if point.finite else "start"
-    while ending is None and len(losses) < maxiter:
-        if met := tolerance_met():
-            ending = met
-            break
+    while ending is None and len(losses) < maxiter and not tolerance_met():
         skipped = problem.optimizer.step(problem.as_tree(point.jac)).skipped
         following = point if skipped else problem.evaluate()
         if skipped or not following.finite:
@@ -148,10 +143,8 @@ def minimize(
 
     wanted = " or ".join(name for name, tol in (("gtol", gtol), ("ftol", ftol)) if tol is not None)
     if ending in (None, "callback"):
-        worse = losses and problem.is_worse(point.fun, losses[0])
-        ending = tolerance_met() or (
-            "worse" if worse else ending or ("short" if wanted else "maxiter")
-        )
+        ending = "worse" if losses and problem.is_worse(point.fun, losses[0]) else ending
+        ending = tolerance_met() or ending or ("short" if wanted else "maxiter")
     status, message = ENDINGS[ending]
     status = 0 if ending in ("maxiter", "callback") and not wanted else status
     return MinimizeResult(

@@ -1,6 +1,6 @@
 """Data-parallel training over MPI, with the optimizer's state divided among the ranks."""
 
-from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -15,28 +15,25 @@ except ImportError as error:
 
 from . import _targets
 from ._base.arrays import Array
-from ._base.overlap import Territory
 from ._base.trees import match
 from ._engine.binder import DETECT
 from ._engine.engine import Engine
 from ._engine.tree_binder import MISMATCH, check_gradients
 from ._guards import uninterrupted
-from ._io import checkpoint
-from ._io.archive import File, one_file, write_archive
-from ._io.averages import averaged
-from ._io.contents import Contents, Stored, contents_of, stored
-from ._io.state_dict import Source, prepare_load, summary, to_dict
-from ._kernels.formats import compute_dtype, native
-from ._members import Members
+from ._io.archive import Arrays, File
+from ._io.contents import Contents, Stored
+from ._kernels.formats import compute_dtype
+from ._kernels.scalars import CLIP, features_of
 from ._model.gradients import as_found_inf, as_grad_scale
 from ._model.membership import name_members
-from ._model.options import changes_rows
+from ._model.options import OPTIONS, changes_rows
 from ._model.parameters import Parameters
 from ._mpi.exchange import Exchange, cut, flat
 from ._mpi.shares import Concerted, Shares
 from ._mpi.team import fingerprint, team_of
 from ._optimizer import Optimizer, algorithm_of
-from ._result import LoadResult, StepResult
+from ._result import StepResult
+from ._saving import Saving
 
 __all__ = ["Sharded"]
 
@@ -48,13 +45,14 @@ class _Offer(NamedTuple):
     wide: dict[int, bool]  # for each gradient that it has: whether to sum it in float64
 
 
-class Sharded(Members):
+class Sharded(Saving):
     """An optimizer of which each rank holds 1/N of the state. It has `Optimizer`'s members.
 
     Every rank passes the same parameters and options, and its own gradients, which are averaged;
-    a None on only some ranks counts as zero. The constructor, `step`, `state_dict`,
+    a None on only some ranks counts as zero. The constructor, `step`, `averaged`, `state_dict`,
     `load_state_dict`, `save` and `load` are collective: an error or a skip happens on all ranks.
     State dicts and checkpoints are whole, so they load on any number of ranks, or without MPI.
+    Rank 0 writes the file, with its own `extra`, and every rank reads it.
     """
 
     def __init__(
@@ -80,24 +78,18 @@ class Sharded(Members):
                 f"optimizer_class is {optimizer_class!r}; it must be a class such as AdamW"
             )
         whole, requested = Parameters(params), options.pop("target", "auto")
-        arrays = dict(zip(whole.labels, whole.views, strict=True))
-        if whole.views[0].on_device or _targets.choose(requested, arrays)[0] != "cpu":
+        if whole.on_device or _targets.choose(requested, whole.labelled)[0] != "cpu":
             raise ValueError(
                 "Sharded does not support a GPU target or device arrays; use target='cpu'"
             )
         if options.get("groups") is not None:
             options["groups"] = name_members(options["groups"], whole)
-        edges = cut(
-            [v.size for v in whole.views], [native(v.dtype) for v in whole.views], comm.size
-        )
+        edges = cut(whole.views, comm.size)
         self._exchange = Exchange(comm, edges)
         self._shares = Shares(whole, [slice(*edge[comm.rank : comm.rank + 2]) for edge in edges])
         self._sums: dict[int, Array] = {}
         self._engine = Engine(algorithm, self._shares, options, Concerted(self._team))
-        self._territories = (
-            whole.territory,
-            Territory({"the optimizer's state": self._engine.state.arena}),
-        )
+        self._territories = whole.territory, self._engine.state.territory
         self._summed: tuple[object, object] = None, None
 
     def _operand_options(self) -> object:
@@ -106,34 +98,21 @@ class Sharded(Members):
         groups = self._engine.groups
         if self._summed[0] is not groups.options:
             merged = ({**group, **groups.settings} for group in groups.options)
-            chosen = [
-                [g[name] for name in g if name != "params" and changes_rows(name, g[name])]
-                for g in merged
-            ]
+            chosen = [[g[k] for k in OPTIONS if changes_rows(k, g.get(k))] for g in merged]
             self._summed = groups.options, fingerprint(chosen)
         return self._summed[1]
-
-    @property
-    def params(self) -> Any:
-        """The tree that was given."""
-        return self._shares.whole.tree
 
     def step(self, grads: Any, *, grad_scale: Any = None, found_inf: Any = None) -> StepResult:
         """Average the ranks' gradients, update this rank's share, and gather the parameters."""
         engine, team, shares = self._engine, self._team, self._shares
-        with self._engine.exclusive():
+        with engine.exclusive():
             with team.meeting("step"):
                 scale: Any = 1.0 if grad_scale is None else as_grad_scale(grad_scale, None)
-                found = (
-                    found_inf
-                    if found_inf is None or found_inf is DETECT
-                    else as_found_inf(found_inf, None)
-                )
+                unread = found_inf is None or found_inf is DETECT
+                found = found_inf if unread else as_found_inf(found_inf, None)
                 given = self._checked_gradients(grads)
-                facts = {
-                    "options": self._operand_options(),
-                    "step counts": engine.state.counts.owner.tobytes(),
-                }
+                counts = engine.state.counts.owner.tobytes()
+                facts = {"options": self._operand_options(), "step counts": counts}
                 offers = team.agree(facts, _Offer(found is True, self._widths(given, scale)))
             slots = sorted({slot for offer in offers for slot in offer.wide})
             sums = {s: self._sum(s, any(offer.wide.get(s) for offer in offers)) for s in slots}
@@ -153,11 +132,8 @@ class Sharded(Members):
 
     def _widths(self, given: dict[int, Any], scale: float) -> dict[int, bool]:
         """A float64 gradient may fit a narrower type only once it is unscaled or clipped."""
-        limits = (
-            g.max_grad_norm + g.max_group_norm + g.max_grad_value for g in self._engine.plan.groups
-        )
-        shrinks = scale != 1 or any(limits)
-        return {slot: shrinks and flat[:0].dtype.char in "dD" for slot, flat in given.items()}
+        shrinks = any(features_of(group, scale != 1) & CLIP for group in self._engine.plan.groups)
+        return {slot: shrinks and values[:0].dtype.char in "dD" for slot, values in given.items()}
 
     def _sum(self, slot: int, wide: bool) -> Array:
         """Room for this rank's share of a summed gradient."""
@@ -181,101 +157,37 @@ class Sharded(Members):
                 )
         return {slot: flat(g.values.owner) for slot, g in zip(slots, gradients, strict=True)}
 
-    def _contents(self, with_params: bool = False) -> Contents:
-        """As the plain optimizer's, but reading an array gathers it and writing keeps a share."""
-        contents, whole = contents_of(self._engine), self._shares.whole
-
-        def widen(slot: int, share: Stored) -> Stored:
-            shape, span = whole.views[slot].shape, self._shares.spans[slot]
-
-            def gather() -> Array:
-                array = np.empty(shape, share.dtype)
-                self._exchange.all_gather({slot: share.read()}, {slot: flat(array)})
-                return array
-
-            return Stored(
-                shape, share.dtype, gather, lambda values: share.write(flat(values)[span])
-            )
-
-        state = {
-            name: {entry: widen(slot, share) for entry, share in entries.items()}
-            for slot, (name, entries) in enumerate(contents.state.items())
-        }
-        views = zip(whole.names, whole.check(), strict=True) if with_params else ()
-        params = {name: stored(view, self._engine.target) for name, view in views}
-        return contents._replace(params=params, state=state)
-
-    def _agreed_contents(self, action: str, with_params: bool) -> Contents:
-        with self._team.meeting(action):
-            contents = self._contents(with_params)
-            options = fingerprint(summary(contents))
-            self._team.agree({"options or step counts": options})
+    def _contents(self, with_params: bool) -> Contents:
+        """As the plain optimizer's, but reading the state gathers it and writing keeps a share."""
+        contents = super()._contents(with_params)
+        for slot, entries in enumerate(contents.state.values()):
+            entries.update({entry: self._widen(slot, share) for entry, share in entries.items()})
         return contents
 
-    def averaged(self) -> Any:
-        """The whole averages, on every rank. It is collective."""
-        with self._engine.exclusive():
-            return averaged(self._agreed_contents("averaged", with_params=True), self._shares.whole)
+    def _widen(self, slot: int, share: Stored) -> Stored:
+        shape, span = self._shares.whole.views[slot].shape, self._shares.spans[slot]
 
-    def state_dict(self) -> dict[str, Any]:
-        """The whole state, on every rank."""
-        with self._engine.exclusive():
-            return to_dict(self._agreed_contents("state_dict", with_params=False))
+        def gather() -> Array:
+            array = np.empty(shape, share.dtype)
+            self._exchange.all_gather({slot: share.read()}, {slot: flat(array)})
+            return array
 
-    def load_state_dict(
-        self, d: Mapping[str, Any], *, options: bool = True, strict: bool = True
-    ) -> LoadResult:
-        """Take this rank's share of a whole state dict, which every rank passes."""
-        return self._load("load_state_dict", lambda contents: Source(d), options, strict)
+        return Stored(shape, share.dtype, gather, lambda values: share.write(flat(values)[span]))
 
-    def save(
-        self,
-        path: File | None = None,
-        *,
-        extra: Mapping[str, Any] | None = None,
-        file: File | None = None,
-    ) -> None:
-        """Write one whole checkpoint, with rank 0's `extra`. It gathers one array at a time."""
-        with self._engine.exclusive():
-            contents = self._agreed_contents("save", with_params=True)
-            with self._team.meeting("save"):
-                members = checkpoint.members(contents, extra)
-            with self._team.meeting("save"):
-                try:
-                    if self._team.comm.rank == 0:
-                        write_archive(one_file(path, file), members)
-                finally:
-                    for _ in members:  # the other ranks' part, and the rest if the write failed
-                        pass
+    def _meeting(self, action: str) -> AbstractContextManager[None]:
+        return self._team.meeting(action)
 
-    def load(
-        self,
-        path: File | None = None,
-        *,
-        options: bool = True,
-        strict: bool = True,
-        file: File | None = None,
-    ) -> LoadResult:
-        """Restore a whole checkpoint, which every rank reads."""
-        return self._load(
-            "load",
-            lambda contents: checkpoint.read(contents, one_file(path, file), strict),
-            options,
-            strict,
-        )
+    def _agree(self, what: str, value: object) -> None:
+        self._team.agree({what: fingerprint(value)})
 
-    def _load(
-        self, action: str, read: Callable[[Contents], Source], options: bool, strict: bool
-    ) -> LoadResult:
-        with self._engine.exclusive():
-            with self._team.meeting(action):
-                contents = self._contents(with_params=action == "load")
-                source = read(contents)
-                load = prepare_load(contents, source, options, strict)
-                facts = [source.saved, source.params, bool(options), bool(strict)]
-                self._team.agree({"saved states": fingerprint(facts)})
-            self._shares.whole.note_change([name in source.params for name in contents.state])
-            return load()
+    def _write(self, members: Arrays, path: File | None, file: File | None) -> None:
+        with self._meeting("save"):
+            try:
+                if self._team.comm.rank == 0:
+                    super()._write(members, path, file)
+            finally:
+                for _ in members:  # the other ranks' part, and the rest if the write failed
+                    pass
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(

@@ -42,11 +42,8 @@ class _Schedule(_Programmable):
 
     def __call__(self, n: int) -> float:
         steps = self.steps or 0
-        program = self.program or (
-            _rates.WARMUP,
-            steps,
-            *_constant(self.arguments[0](max(n - steps, 0))),
-        )
+        if (program := self.program) is None:
+            program = _rates.WARMUP, steps, *_constant(self.arguments[0](max(n - steps, 0)))
         try:
             return float(_rates.rate_at(program, n))
         except OverflowError:

@@ -14,7 +14,7 @@ import torch
 from . import _algorithms, _targets
 from ._base.arrays import View
 from ._engine.engine import Engine
-from ._engine.live_state import MOMENTS, ParameterState
+from ._engine.live_state import ParameterState
 from ._engine.state import ENTRIES
 from ._model.options import SETTINGS, STRUCTURAL, defaults_of, parse
 from ._model.parameters import Parameters
@@ -52,11 +52,11 @@ class _Run:
     def __init__(self, owner: "_Adapter") -> None:
         self.everyone = [p for group in owner.param_groups for p in group["params"]]
         self.addresses = list(map(torch.Tensor.data_ptr, self.everyone))
-        trained = [
-            p.requires_grad or p.grad is not None or bool(owner.state.get(p)) for p in self.everyone
-        ]
-        self.params = [p for p, used in zip(self.everyone, trained, strict=True) if used]
-        self.idle = [p for p, used in zip(self.everyone, trained, strict=True) if not used]
+        self.params: list[torch.Tensor] = []
+        self.idle: list[torch.Tensor] = []
+        for p in self.everyone:
+            trained = p.requires_grad or p.grad is not None or owner.state.get(p)
+            (self.params if trained else self.idle).append(p)
         self.memory = [p.detach() for p in self.params]  # so that no new tensor gets an old address
         self.options = [owner.options_of(group) for group in owner.param_groups]
         self.sizes = [len(group["params"]) for group in owner.param_groups]
@@ -76,28 +76,20 @@ class _Run:
                 raise ValueError(f"{', '.join(SETTINGS)} must be the same in every group")
             own = {name: value for name, value in options.items() if name not in SETTINGS}
             groups.append({**own, "params": [p for p in group["params"] if p in members]})
-        arrays = dict(zip(parameters.labels, parameters.views, strict=True))
-        target = _targets.create(*_targets.choose(owner.defaults.get("target", "auto"), arrays))
+        requested = owner.defaults.get("target", "auto")
+        target = _targets.create(*_targets.choose(requested, parameters.labelled))
         algorithm = algorithm_of(owner.inner)
         assert algorithm is not None
         engine = Engine(algorithm, parameters, {**settings, "groups": groups}, target)
         for slot, param in enumerate(self.params):
             if saved := owner.state.get(param):
-                state = ParameterState(engine, slot)
+                state, views = ParameterState(engine, slot), engine.state.views[slot]
+                entries = ["step", *views] if "packed" in saved else list(state)
                 # A master copy is made again from the parameter, and so is an average.
-                moments = (
-                    ["packed"]
-                    if "packed" in saved and "packed" in engine.state.views[slot]
-                    else MOMENTS
-                )
-                others = [
-                    e
-                    for e in state
-                    if e not in MOMENTS and (e in saved or e not in ("master", "average"))
-                ]
-                if lacking := [entry for entry in (*moments, *others) if entry not in saved]:
+                entries = [e for e in entries if e in saved or e not in ("master", "average")]
+                if lacking := [entry for entry in entries if entry not in saved]:
                     raise ValueError(f"the state of {parameters.labels[slot]} lacks {lacking[0]!r}")
-                for write in state.writes({entry: saved[entry] for entry in (*moments, *others)}):
+                for write in state.writes({entry: saved[entry] for entry in entries}):
                     target.write(*write)
         return engine
 
@@ -119,31 +111,21 @@ class _Run:
         assert self.engine is not None
         brain = view.dtype.name == "bfloat16"  # which NumPy's interfaces cannot name
         if brain:
-            bits = np.dtype(np.int16)
-            view = view._replace(
-                dtype=bits, owner=view.owner if view.on_device else view.owner.view(bits)
-            )
-        array: Any = self.engine.target.expose(view)
-        device = self.params[slot].device
-        tensor = (
-            torch.as_tensor(array, device=device) if view.on_device else torch.from_numpy(array)
-        )
+            owner = view.owner if view.on_device else view.owner.view(np.int16)
+            view = view._replace(dtype=np.dtype(np.int16), owner=owner)
+        tensor = torch.as_tensor(self.engine.target.expose(view), device=self.params[slot].device)
         return tensor.view(torch.bfloat16) if brain else tensor
 
     def still_serves(self, owner: "_Adapter") -> bool:
         """False if a parameter, its memory or its state has been replaced."""
         everyone = [p for group in owner.param_groups for p in group["params"]]
-        if [len(group["params"]) for group in owner.param_groups] != self.sizes:
-            return False
-        if any(map(operator.is_not, everyone, self.everyone)) or any(
-            p.grad is not None for p in self.idle
-        ):
-            return False
-        if list(map(torch.Tensor.data_ptr, everyone)) != self.addresses:
-            return False
         states = list(filter(None, owner.state.values()))
         return (
-            len(states) == len(self.shown)
+            [len(group["params"]) for group in owner.param_groups] == self.sizes
+            and all(map(operator.is_, everyone, self.everyone))
+            and all(p.grad is None for p in self.idle)
+            and list(map(torch.Tensor.data_ptr, everyone)) == self.addresses
+            and len(states) == len(self.shown)
             and all(map(operator.is_, states, self.shown.values()))
             and all(map(operator.is_, map(dict.get, self.holders, self.entries), self.tensors))
         )
@@ -201,9 +183,7 @@ class _Adapter(torch.optim.Optimizer):
             run = _Run(self)
             slots = {param: slot for slot, param in enumerate(run.params)}
             if run.engine:
-                run.show(
-                    self, [slots[p] for p, state in self.state.items() if state and p in slots]
-                )
+                run.show(self, [slots[p] for p, held in self.state.items() if held and p in slots])
             self._run = run
         return run
 
@@ -217,10 +197,8 @@ class _Adapter(torch.optim.Optimizer):
         if run.engine:
             grads = list(map(_gradient_of, run.params))
             if len(run.shown) < len(grads):
-                run.show(
-                    self,
-                    [k for k, grad in enumerate(grads) if grad is not None and k not in run.shown],
-                )
+                given = [slot for slot, grad in enumerate(grads) if grad is not None]
+                run.show(self, [slot for slot in given if slot not in run.shown])
             run.engine.step(grads, None, None)
         return loss
 
@@ -230,9 +208,8 @@ class _Adapter(torch.optim.Optimizer):
             key: {**state, "step": torch.tensor(float(state["step"]))} if "step" in state else state
             for key, state in saved["state"].items()
         }
-        saved["param_groups"] = [
-            {k: _for_saving(v) for k, v in g.items()} for g in saved["param_groups"]
-        ]
+        for group in saved["param_groups"]:
+            group.update({name: _for_saving(value) for name, value in group.items()})
         return saved
 
     def load_state_dict(self, state_dict: _Group) -> None:
@@ -262,21 +239,15 @@ class _Adapter(torch.optim.Optimizer):
         super().__setstate__(state)
         self._run = None
         for group in self.param_groups:  # one that torch has saved lacks this package's options
-            group.update(
-                {name: value for name, value in self.defaults.items() if name not in group}
-            )
+            group.update(self.defaults | group)
 
 
 def _unless_same(value: Any, last: Any) -> Any:
     """The last object if it is equal, since the engine goes over what it is given anew."""
     value = _for_engine(value)
-    pairs = (
-        zip(value, last, strict=False)
-        if isinstance(value, tuple) and isinstance(last, tuple)
-        else [(value, last)]
-    )
     if type(value) is float or type(value) is not type(last):
         return value
+    pairs = zip(value, last, strict=False) if isinstance(value, tuple) else [(value, last)]
     return last if all(np.array_equal(new, old) for new, old in pairs) else value
 
 

@@ -16,6 +16,7 @@ LAYERS = [
     {"_targets"},
     {"_engine"},
     {"_io", "_mpi", "_members", "functional", "schedules"},
+    {"_saving"},
     {"_optimizer", "_loss_scaler"},
     {"_algorithms", "mpi"},
     {"_tools", "torch"},

@@ -58,7 +58,8 @@ def test_schedules_and_results():
     ]  # fmt: skip
     assert others["schedules"][0] == released.schedule()
     result = others["minimize"]
-    assert (result.nit, result.history["fun"][0], result.fun) == (3, 5, result.x @ result.x)
+    assert (result.nit, result.history["fun"][0]) == (3, 5)
+    assert result.fun == pytest.approx(result.x @ result.x, rel=1e-15)  # BLAS varies by processor
     assert others["step result"] == StepResult(True, 2.0)
     assert type(others["error"]) is CheckpointError
     opt = Adam(np.zeros(2), lr=1.0)

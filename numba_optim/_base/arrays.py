@@ -1,5 +1,6 @@
 """One description for NumPy arrays and device arrays."""
 
+import functools
 import math
 import types
 from collections.abc import Iterator
@@ -53,9 +54,13 @@ class View(NamedTuple):
 
     def same_elements(self, other: "View") -> bool:
         steps = zip(self.shape, self.strides, other.strides, strict=False)
-        return (self.address, self.shape, self.dtype) == (
-            other.address, other.shape, other.dtype,
-        ) and all(length == 1 or ours == theirs for length, ours, theirs in steps)  # fmt: skip
+        alike = self.address == other.address and self.shape == other.shape
+        return alike and self.dtype == other.dtype and all(n == 1 or a == b for n, a, b in steps)
+
+    def offsets(self) -> Array:
+        """Of every element from the first, in bytes and in C order."""
+        axes = (np.arange(n) * stride for n, stride in zip(self.shape, self.strides, strict=True))
+        return np.ravel(functools.reduce(np.add.outer, axes, np.zeros((), np.int64)))
 
     def part(self, offset: int, shape: Shape, strides: Shape, dtype: DType) -> "View":
         """An array inside this contiguous one."""

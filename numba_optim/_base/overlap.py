@@ -1,7 +1,7 @@
 """Whether arrays share memory: exactly, and without comparing every pair."""
 
-import bisect
 import math
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
@@ -37,10 +37,7 @@ def _overlaps_itself(view: View) -> bool:
     low, high = view.extent
     if view.size * view.dtype.itemsize > high - low:
         return True
-    offsets = np.zeros((), np.int64)
-    for length, stride in zip(view.shape, view.strides, strict=True):
-        offsets = np.add.outer(offsets, np.arange(length) * stride)
-    return bool((np.diff(np.sort(offsets, axis=None)) < view.dtype.itemsize).any())
+    return bool((np.diff(np.sort(view.offsets())) < view.dtype.itemsize).any())
 
 
 def _culprit(suspects: Mapping[str, View], view: View) -> str:
@@ -90,10 +87,7 @@ class Territory:
         near: dict[int, dict[str, View]] = {}
         for name, view in readers:
             low, high = view.extent
-            first, last = (
-                bisect.bisect_right(self.stops, low),
-                bisect.bisect_left(self.starts, high),
-            )
+            first, last = bisect_right(self.stops, low), bisect_left(self.starts, high)
             for index in range(first, last) if low < high else ():
                 near.setdefault(index, {})[name] = view
         for index, visitors in near.items():

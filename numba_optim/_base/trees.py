@@ -10,6 +10,7 @@ import numpy as np
 
 MAX_DEPTH = 100
 LONE_NAME = "param"
+Inexact = float | complex | np.inexact
 ARRAY_PROTOCOLS = ("__array__", "__cuda_array_interface__", "__dlpack__")
 
 
@@ -40,10 +41,8 @@ def is_container(value: object) -> bool:
 
 
 def _is_array(value: object) -> bool:
-    known = any(
-        hasattr(type(value), name) or name in getattr(value, "__dict__", ())
-        for name in ARRAY_PROTOCOLS
-    )
+    own = getattr(value, "__dict__", ())
+    known = any(hasattr(type(value), name) or name in own for name in ARRAY_PROTOCOLS)
     return known and not isinstance(value, np.generic | type)
 
 
@@ -128,10 +127,8 @@ def _would_train(value: Any, setting: Any, gradients: bool) -> bool:
     if (entries := _entries(value)) is not None:
         theirs = _entries(setting) or {}
         return any(_would_train(item, theirs.get(key), gradients) for key, item in entries.items())
-    if isinstance(value, float | complex | np.inexact):
-        return gradients and not (
-            isinstance(setting, float | complex | np.inexact) and value == setting
-        )
+    if isinstance(value, Inexact):
+        return gradients and not (isinstance(setting, Inexact) and value == setting)
     name = str(getattr(value, "dtype", "")) if _is_array(value) else ""
     return "float0" not in name and ("float" in name or "complex" in name)
 
@@ -147,11 +144,8 @@ def _as_entries(node: Node, value: Any) -> Any:
     fields = getattr(node.value, "_fields", None)
     if fields and isinstance(value, tuple) and set(getattr(value, "_fields", ())) == set(fields):
         return [getattr(value, field) for field in fields]
-    return (
-        value
-        if isinstance(value, Sequence) and not isinstance(value, str | bytes | memoryview)
-        else None
-    )
+    is_text = isinstance(value, str | bytes | memoryview)
+    return value if isinstance(value, Sequence) and not is_text else None
 
 
 def _difference(node: Node, children: dict[Any, Node], value: object, entries: Any) -> str | None:

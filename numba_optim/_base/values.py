@@ -12,8 +12,6 @@ from .arrays import hides_elements
 
 
 def number(value: Any, name: str) -> float:
-    if type(value) is float:
-        return value
     refused = bool | np.bool_ | str | bytes | complex | np.complexfloating
     if not (isinstance(value, refused) or hides_elements(value)):
         try:
@@ -27,8 +25,8 @@ def number(value: Any, name: str) -> float:
 
 
 def non_negative(value: Any, name: str) -> float:
-    result = number(value, name)
-    if not 0 <= result < math.inf:
+    result = value if type(value) is float else number(value, name)
+    if not 0.0 <= result < math.inf:
         raise ValueError(f"{name} is {value!r}; it must be finite and at least 0")
     return result
 
@@ -45,8 +43,8 @@ def whole_number(value: Any, name: str, least: int = 0) -> int:
 
 
 def beta(value: Any, name: str) -> float:
-    result = number(value, name)
-    if not 0 <= result < 1:
+    result = value if type(value) is float else number(value, name)
+    if not 0.0 <= result < 1.0:
         raise ValueError(f"{name} is {value!r}; it must be at least 0 and less than 1")
     return result
 
@@ -61,19 +59,14 @@ def plain(value: Any) -> Any:
     """With dicts and lists in place of a configuration library's own containers."""
     if isinstance(value, Mapping):
         return {key: plain(item) for key, item in value.items()}
-    if (
-        type(value) in (float, str)
-        or not isinstance(value, Sequence)
-        or isinstance(value, str | bytes)
-    ):
+    if not isinstance(value, Sequence) or isinstance(value, str | bytes):
         return value
     return (tuple if isinstance(value, tuple) else list)(map(plain, value))
 
 
 def pair(value: Any, name: str, form: str) -> tuple[Any, Any]:
-    if isinstance(value, np.ndarray) and value.ndim:
-        value = list(value)
-    value = value if type(value) is tuple else plain(value)
-    if not isinstance(value, tuple | list) or len(value) != 2:
+    if type(value) is not tuple:
+        value = list(value) if isinstance(value, np.ndarray) and value.ndim else plain(value)
+    if not isinstance(value, (tuple, list)) or len(value) != 2:
         raise ValueError(f"{name} is {value!r}; it must be a pair {form}")
     return value[0], value[1]

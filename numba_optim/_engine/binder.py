@@ -36,27 +36,20 @@ class Binder(abc.ABC):
         """Called when a norm is not finite, and nothing has shown that this is expected."""
 
     def step(
-        self,
-        given: Any,
-        grad_scale: object,
-        found_inf: object,
-        mode: int = 0,
-        request: Request = PLAIN,
+        self, given: Any, scale: object, found_inf: object, mode: int = 0, request: Request = PLAIN
     ) -> StepResult:
-        if grad_scale is not None or found_inf is not None:
-            grad_scale, found_inf, mode, request = self._read_flags(
-                grad_scale, found_inf, mode, request
-            )
+        if scale is not None or found_inf is not None:
+            scale, found_inf, mode, request = self._read_flags(scale, found_inf, mode, request)
         if self._bind is None:
             self._bind = objects.builtin(self._function, self._context or self.binding.here)
         kept = []  # arrays that Python has described must outlive the step
-        while (answer := self._bind(given, grad_scale, found_inf, mode)) is not True:
-            on_overflow = self.on_overflow if found_inf is None else None
+        while (answer := self._bind(given, scale, found_inf, mode)) is not True:
+            alarm = self.on_overflow if found_inf is None else None
             if answer is False:
-                return outcome(self.plan, on_overflow)
+                return outcome(self.plan, alarm)
             status = answer.pop()
             if status >= FIRST_TICKET:
-                if result := self.target.run(self.plan, status, request, on_overflow):
+                if result := self.target.run(self.plan, status, request, alarm):
                     return result
             elif status < 0:
                 compiling.load(status)
@@ -78,9 +71,6 @@ class Binder(abc.ABC):
         on_device = {"grad_scale": scale, "found_inf": found}
         views = {name: view for name, view in on_device.items() if isinstance(view, View)}
         self.target.refuse_strangers(views)
-        request = with_arrays(request, views.values())
-        request = request._replace(
-            device_scale=views.get("grad_scale"), device_found=views.get("found_inf")
-        )
+        request = with_arrays(request._replace(on_device=views), views.values())
         scale = 1.0 if isinstance(scale, View) else scale
         return scale, False if isinstance(found, View) else found, mode, request

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from .._base import tensors
-from .._base.arrays import View
 from .._base.trees import match
 from .._guards import let_through
 from .._kernels.formats import is_floating
@@ -21,11 +20,13 @@ from .._plan.plan import Plan
 from .._result import StepResult
 from .._targets.protocol import Request, Target, with_arrays
 from .binder import PLAIN
+from .state import State
 from .tree_binder import MISMATCH, TreeBinder, for_binding
 
 # An array's address, and all else that its description depends on. They are read at every step.
 # Numba is slow to give an address, so the object that owns the memory stands for it.
 Facts = tuple[int | weakref.ref[Any], object]
+Known = tuple[Facts, Described]
 
 
 def _numba_facts(array: Any) -> Facts:
@@ -54,27 +55,21 @@ def _reader(kind: type) -> Callable[[Any], Facts] | None:
 
 
 class DeviceBinder(TreeBinder):
-    def __init__(self, plan: Plan, target: Target, parameters: Parameters, state: View) -> None:
+    def __init__(self, plan: Plan, target: Target, parameters: Parameters, state: State) -> None:
         super().__init__(plan, target, parameters, state)
-        self._on_device = parameters.views[0].on_device
         self._owners = parameters.arrays
         self._readers = [_reader(owner.__class__) or id for owner in self._owners]
         self._param_facts: list[object] = []
         self._param_request = PLAIN
         # For each slot, the last gradient's facts and its description, without the array itself.
-        self._known: list[tuple[Facts, Described] | None] = [None] * len(self._owners)
+        self._known: list[Known | None] = [None] * len(self._owners)
 
     def step(
-        self,
-        given: Any,
-        grad_scale: object,
-        found_inf: object,
-        mode: int = 0,
-        request: Request = PLAIN,
+        self, given: Any, scale: object, found_inf: object, mode: int = 0, request: Request = PLAIN
     ) -> StepResult:
         self.target.refuse_strangers({})  # and a forked child, before any call to the runtime
         arrays = match(self.parameters.root, given, MISMATCH)
-        if self._on_device:
+        if self.parameters.on_device:
             request, mode = self._check_params(), mode | PARAMS_CHECKED
         leaves, others, streams, tensor = arrays.copy(), [], dict.fromkeys(request.streams), None
         for slot, array in enumerate(arrays):
@@ -106,7 +101,7 @@ class DeviceBinder(TreeBinder):
             for slot, gradient in zip(others, gradients, strict=True):
                 leaves[slot] = for_binding(gradient)
             request = with_arrays(request, (gradient.values for gradient in gradients))
-        return super().step(leaves, grad_scale, found_inf, mode | AS_LEAVES, request)
+        return super().step(leaves, scale, found_inf, mode | AS_LEAVES, request)
 
     def _check_params(self) -> Request:
         parameters, owners = self.parameters, self._owners
@@ -119,9 +114,7 @@ class DeviceBinder(TreeBinder):
         return self._param_request
 
 
-def _describe(
-    array: Any, facts: Facts, last: tuple[Facts, Described] | None
-) -> tuple[Facts, Described] | None:
+def _describe(array: Any, facts: Facts, last: Known | None) -> Known | None:
     """None for an array that needs more than a description: a conversion, or DLPack's ordering."""
     address = facts[0] if isinstance(facts[0], int) else int(array.gpu_data.device_pointer or 0)
     if last and facts[1] == last[0][1] and address:
@@ -131,11 +124,6 @@ def _describe(
     except (TypeError, ValueError) as error:
         let_through(error)  # `checked` will say it again, with the parameter's name
         return None
-    # A tensor that is negated or conjugated lazily has been copied.
-    if (
-        view.address != address
-        or view.stream is None
-        or not (view.on_device and is_floating(view.dtype))
-    ):
-        return None
-    return facts, described(view._replace(owner=None), trusted=False)
+    own = view.address == address  # a tensor that is negated or conjugated lazily has been copied
+    usable = own and view.on_device and view.stream is not None and is_floating(view.dtype)
+    return (facts, described(view._replace(owner=None), trusted=False)) if usable else None

@@ -2,7 +2,7 @@
 
 import contextlib
 import ctypes
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,9 +29,13 @@ class Algorithm(NamedTuple):
 
 
 class Dial(NamedTuple):
-    """A number that the user has changed between steps, and so is likely to change again."""
+    """A number that the user has changed between steps, and so is likely to change again.
+
+    It needs no check but its own parser's.
+    """
 
     name: str
+    parse: Callable[[object, str], object]
     label: str
     public: GroupOptions
     adopted: GroupOptions
@@ -48,16 +52,16 @@ class Engine:
         self.lock = fork_safe_lock()
         self.groups = groups = Groups(algorithm.name, options, parameters)
         self.state = State(parameters, groups, target)
-        self.plan = Plan(
-            algorithm.rule, [view.shape for view in parameters.views], len(groups.options)
-        )
+        shapes = [view.shape for view in parameters.views]
+        self.plan = Plan(algorithm.rule, shapes, len(groups.options))
         self.plan.table.counts = self.state.counts.address
         binder = DeviceBinder if target.download else TreeBinder
-        self.binder = binder(self.plan, target, parameters, self.state.arena)
+        self.binder = binder(self.plan, target, parameters, self.state)
         self._turnstile: Turnstile | None = None  # once compiled code has held the optimizer
+        self._turned: set[tuple[int, str]] = set()  # a group's number, and an option
         self._dials: list[Dial] = []
         self._called: list[tuple[LearningRate, list[Group]]] = []  # schedules that Python evaluates
-        self._programs: list[object] = []
+        self._programs: Sequence[object] = []
         self.configure(groups.options, groups.settings, anew=True)()
 
     @property
@@ -98,20 +102,20 @@ class Engine:
                     return self.step(grads, grad_scale, found_inf)
             self.refresh()
             for schedule, records in self._called:
-                lr = rate(schedule, self.target.steps_completed(self.state.counts))
+                lr = rate(schedule, self.steps)
                 for record in records:
                     record.lr = lr
             result = self.binder.step(grads, grad_scale, found_inf)
-            if self.parameters.has_tensors and result is not SKIPPED:
+            if self.parameters.tensors and result is not SKIPPED:
                 self.parameters.note_change(self.plan.active.tolist())
             return result
 
     def refresh(self) -> None:
         """Adopt the user's edits to `param_groups`, or raise and keep the options as they are."""
-        for name, label, public, adopted, record in self._dials:
+        for name, parse, label, public, adopted, record in self._dials:
             value = public.get(name, adopted[name])
             if value is not adopted[name] and not callable(value):
-                if type(value := OPTIONS[name].parse(value, label)) is np.ndarray:
+                if type(value := parse(value, label)) is np.ndarray:
                     continue
                 encode(record, name, value)
                 adopted[name] = public[name] = value  # last, so that an interruption loses nothing
@@ -129,35 +133,21 @@ class Engine:
         """Check parsed options in full, and return a function that adopts them."""
         groups, plan = self.groups, self.plan
         groups.check(options, settings)
-        rows, records, turned = [], [], []
+        rows, records, programs = [], [], []
         called: dict[int, tuple[LearningRate, list[Group]]] = {}
-        programs: list[object] = []
         for number, (new, old) in enumerate(zip(options, groups.options, strict=True)):
-            whole, before = {**new, **settings}, {**old, **groups.settings}
+            whole, before, lr = {**new, **settings}, {**old, **groups.settings}, new["lr"]
             changed = [name for name in OPTIONS if whole.get(name) is not before.get(name)]
-            if anew or any(
-                changes_rows(name, each[name]) for name in changed for each in (whole, before)
-            ):
+            if anew or any(changes_rows(name, whole[name], before[name]) for name in changed):
                 rows += plan_rows(number, whole, self.parameters, self.state, self.target)
-            turned += [(number, name) for name in changed if _is_dial(name, whole)]
+            self._turned.update((number, name) for name in changed if name in new)
             records.append(as_record(whole))
-            lr = new["lr"]
             # On a GPU the count is out of the binder's reach.
-            program = (
-                isinstance(lr, Programmable) and not self.state.counts.on_device and lr.program
-            )
-            if program:
-                programs.append(words := (ctypes.c_double * len(program))(*program))
+            if isinstance(lr, Programmable) and lr.program and not self.state.counts.on_device:
+                programs.append(words := (ctypes.c_double * len(lr.program))(*lr.program))
                 records[-1].schedule = ctypes.addressof(words)
             elif callable(lr):
                 called.setdefault(id(lr), (lr, []))[1].append(plan.groups[number])
-        kept = {(dial.record.here, dial.name) for dial in self._dials}
-        turned += [
-            (number, name)
-            for number, group in enumerate(options) if kept
-            for name in group
-            if (plan.groups[number].here, name) in kept and _is_dial(name, group)
-        ]  # fmt: skip
 
         @self.exclusive()
         def adopt() -> None:
@@ -170,26 +160,16 @@ class Engine:
                 ctypes.memmove(place.here, record.here, ctypes.sizeof(record))
             groups.adopt(options, settings)
             self._called, self._programs = list(called.values()), programs
-            self._dials = [
-                Dial(
-                    name,
-                    f"{name} of param_groups[{n}]",
-                    groups.public[n],
-                    options[n],
-                    plan.groups[n],
-                )
-                for n, name in dict.fromkeys(turned)
-            ]
+            self._dials = list(self._find_dials())
 
         return adopt
 
-
-def _is_dial(name: str, group: GroupOptions) -> bool:
-    """Whether an option can change with no check but its own parser's."""
-    option = OPTIONS[name]
-    plain = option.effect == "number" and option.scope == "group"
-    return (
-        plain
-        and name not in ("max_group_norm", "average")
-        and not (callable(group[name]) or changes_rows(name, group[name]))
-    )
+    def _find_dials(self) -> Iterator[Dial]:
+        for number, name in sorted(self._turned):
+            public, adopted = self.groups.public[number], self.groups.options[number]
+            varies = callable(adopted[name]) or isinstance(adopted[name], np.ndarray)
+            if OPTIONS[name].effect == "number" and not varies:
+                label = f"{name} of param_groups[{number}]"
+                yield Dial(
+                    name, OPTIONS[name].parse, label, public, adopted, self.plan.groups[number]
+                )

@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from .._base.values import beta, non_negative, whole_number
 from .._errors import warn
 from .._gradients import Patch, SparseRows
 from .._guards import let_through
-from .._kernels.operands import OPERANDS
+from .._kernels.operands import IN_PLACE, OPERANDS, OUT_OF_PLACE
 from .._kernels.scalars import Rule
 from .._model.gradients import as_gradient
 from .._model.options import as_record, parse
@@ -26,18 +26,9 @@ from .._targets.protocol import Target, with_arrays
 from .binder import PLAIN, Binder
 
 LABELS = [OPERANDS[operand].name for operand in BUFFERS]
-INPUTS, OUTPUTS = ("param", "exp_avg", "exp_avg_sq"), ("out[0]", "out[1]", "out[2]")
+INPUTS, OUTPUTS = ([OPERANDS[k].name for k in each] for each in (IN_PLACE, OUT_OF_PLACE))
 PLAIN_TYPES = (type(None), float, int, str, np.generic)
 ON_HOST = (*PLAIN_TYPES, np.ndarray)
-
-
-class Call(NamedTuple):
-    """What `bind_buffers` takes. A plain tuple will do, and is made faster."""
-
-    buffers: tuple[Any, ...]  # in the order of `LABELS`
-    options: bytes | None  # a `Group`
-    step: Any
-    lr: Any
 
 
 class Elsewhere(Exception):  # noqa: N818
@@ -75,12 +66,9 @@ class Function:
         grad_scale: Any, found_inf: Any, out: Any, half_out: Any,
     ) -> None:  # fmt: skip
         if out is not None or half_out is not None:
-            if out is not None and not (
-                isinstance(out, tuple | list) and len(out) == 3 and out[0] is not None
-            ):
-                raise ValueError(
-                    "out must be a tuple of three arrays: (param, exp_avg, exp_avg_sq)"
-                )
+            is_triple = isinstance(out, tuple | list) and len(out) == 3 and out[0] is not None
+            if out is not None and not is_triple:
+                raise ValueError("out must be a tuple of three arrays: param, exp_avg, exp_avg_sq")
             buffers += (*(out or (None,) * 3), half_out)
         try:
             packed = self._remembered(*options)
@@ -100,7 +88,7 @@ class Function:
         binder, views = self._check(buffers)
         checked = tuple(described(views[k], trusted=True) if k in views else None for k in LABELS)
         mode, request = self._mode | PARAMS_CHECKED, with_arrays(PLAIN, views.values())
-        binder.step(Call(checked, packed, step, lr), grad_scale, found_inf, mode, request)
+        binder.step((checked, packed, step, lr), grad_scale, found_inf, mode, request)
         written = [*(out or (buffers[0], *buffers[2:4])), half_out]
         if changed := list(filter(tensors.is_tensor, written)):
             tensors.note_change(changed)
@@ -121,11 +109,8 @@ class Function:
     def _check(self, buffers: tuple[Any, ...]) -> tuple[BufferBinder, dict[str, View]]:
         arrays = dict(zip(LABELS, buffers, strict=False))
         grad, in_place = arrays.pop("grad"), arrays.get("out[0]") is None
-        wanted = (
-            *INPUTS,
-            *OUTPUTS * (not in_place),
-            *["half_out"] * (arrays.get("half_out") is not None),
-        )
+        wanted = [*INPUTS] if in_place else [*INPUTS, *OUTPUTS]
+        wanted += [] if arrays.get("half_out") is None else ["half_out"]
         views = {
             label: writable_view(arrays[label], label, written=in_place or label not in INPUTS)
             for label in wanted
@@ -187,7 +172,7 @@ def _check_buffers(views: dict[str, View]) -> None:
 
 def _refuse_overlap(views: dict[str, View], in_place: bool) -> None:
     """What is read may be exactly the array that replaces it, and may touch nothing else."""
-    results = list(INPUTS if in_place else OUTPUTS)
+    results = INPUTS if in_place else OUTPUTS
     written = {label: views[label] for label in (*results, "half_out") if label in views}
     replaced_by = {"grad": results[0], **dict(zip(INPUTS, results, strict=True))}
     Territory(written).refuse_overlap(

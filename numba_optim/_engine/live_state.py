@@ -49,13 +49,13 @@ class ParameterState(Mapping[str, Any]):
 
     def writes(self, given: Mapping[str, object], broadcast: bool = False) -> list[Write]:
         """Check some entries. Packed moments are written together."""
-        writes = {entry: self.checked(entry, value, broadcast) for entry, value in given.items()}
+        writes = {entry: self._checked(entry, value, broadcast) for entry, value in given.items()}
         if "packed" in self._views and writes.keys() & MOMENTS:
             m, v = (writes.pop(entry)[1] if entry in writes else self[entry] for entry in MOMENTS)
             writes["packed"] = self._views["packed"], packed.encode(m, v)
         return list(writes.values())
 
-    def checked(self, entry: str, value: object, broadcast: bool = False) -> Write:
+    def _checked(self, entry: str, value: object, broadcast: bool) -> Write:
         what = f"{entry} of {self._engine.parameters.labels[self._slot]}"
         if entry == "step":
             return self._engine.state.count(self._slot), np.array(whole_number(value, what))
@@ -68,9 +68,7 @@ class ParameterState(Mapping[str, Any]):
         if values.dtype.kind == "c" and view.dtype.kind != "c":
             raise TypeError(f"{what} is complex and the parameter is real; pass its .real")
         ends = zip(values.shape[::-1], view.shape[::-1], strict=False)
-        spreads = values.ndim <= len(view.shape) and all(
-            ours in (1, theirs) for ours, theirs in ends
-        )
+        spreads = values.ndim <= len(view.shape) and all(n in (1, wanted) for n, wanted in ends)
         if values.shape != view.shape and not (broadcast and spreads):
             raise ValueError(f"{what} has shape {values.shape}; it must be {view.shape}")
         if entry.endswith("_sq") and ((values.real < 0).any() or (values.imag < 0).any()):

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from .._base.arrays import View, dense_strides
+from .._base.overlap import Territory
 from .._kernels.formats import DType
 from .._kernels.operands import OPERANDS
 from .._model.groups import Groups
@@ -19,7 +20,7 @@ STAGGER_FROM = 100 * PAGE  # so that the padding stays under 1%
 
 
 class State:
-    """`views[slot]` maps entry names to a parameter's arrays, which all lie in `arena`."""
+    """`views[slot]` maps entry names to a parameter's arrays, which all lie in one block."""
 
     def __init__(self, parameters: Parameters, groups: Groups, target: Target) -> None:
         self._target, self._parameters = target, parameters
@@ -35,12 +36,13 @@ class State:
                     end += (param.address // LINE * LINE + 832 * order - end) % PAGE
                 places.append((slot, entry, end, dtype))
                 end += size
-        self.arena = target.zeros(end)
+        arena = target.zeros(end)
+        self.territory = Territory({"the optimizer's state": arena})
         self.views: list[dict[str, View]] = [{} for _ in parameters.views]
         for slot, entry, offset, dtype in places:
             param = parameters.views[slot]
             strides = dense_strides(param.shape, dtype.itemsize, like=param.strides)
-            self.views[slot][entry] = self.arena.part(offset, param.shape, strides, dtype)
+            self.views[slot][entry] = arena.part(offset, param.shape, strides, dtype)
             if OPERANDS[ENTRIES[entry]].starts_as_param:
                 target.write(self.views[slot][entry], target.read(param))
         cells = 1 + len(parameters.views)
@@ -64,9 +66,7 @@ class State:
 
 def _entry_dtypes(param: DType, options: Mapping[str, Any], label: str) -> dict[str, DType]:
     try:
-        dtypes = {
-            operand.name: operand.state(param, options) for operand in OPERANDS if operand.state
-        }
+        dtypes = {each.name: each.state(param, options) for each in OPERANDS if each.state}
     except ValueError as error:
         raise ValueError(f"{label} {error}") from None
     return {entry: dtype for entry, dtype in dtypes.items() if dtype is not None}

@@ -20,15 +20,16 @@ from .._plan.status import OTHER_PARAMS, OTHER_TREE, REJECTED
 from .._plan.tree_binding import LEFT_TO_PYTHON, Tree, Watched, bind_tree, lay_out
 from .._targets.protocol import Target
 from .binder import Binder
+from .state import State
 
 MISMATCH = "the gradients do not mirror the parameters"
 
 
 class TreeBinder(Binder):
-    def __init__(self, plan: Plan, target: Target, parameters: Parameters, state: View) -> None:
+    def __init__(self, plan: Plan, target: Target, parameters: Parameters, state: State) -> None:
         self.parameters, self._tree = parameters, Tree()
         super().__init__(plan, target, bind_tree, self._tree.here)
-        self._territories = parameters.territory, Territory({"the optimizer's state": state})
+        self._territories = parameters.territory, state.territory
         self.warned = False
 
         views = [*parameters.views, *(view for _, view in parameters.bases.values())]

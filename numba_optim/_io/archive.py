@@ -12,7 +12,7 @@ import struct
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import IO, Any, TypeGuard
 
 import numpy as np
@@ -24,10 +24,12 @@ from .._kernels.formats import DType
 
 Path = str | bytes | os.PathLike[Any]
 File = Path | IO[bytes]
+Arrays = Iterator[tuple[str, Array]]  # an archive's members, which are read one at a time
 # The zip's own checksums leave its headers out, so its comment holds one of the whole file.
 SEAL = b"numba_optim crc32 "
 DIGITS = 8
 PIECE = 2**20
+AS_WRITTEN = zipfile.ZIP_STORED, zipfile.ZIP64_VERSION
 # What zipfile, its codecs, json and NumPy raise for bytes that make no sense.
 SIGNS_OF_DAMAGE = (
     ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError, EOFError,
@@ -49,13 +51,12 @@ def _write_array(stream: IO[bytes], array: Array) -> None:
     npy.write_array_header_1_0(stream, header)
     flags: Any = ["external_loop", "buffered", "zerosize_ok"]
     order: Any = "F" if header["fortran_order"] else "C"
-    for piece in np.nditer(
-        array, flags, buffersize=PIECE // max(array.itemsize, 1) or 1, order=order
-    ):
+    elements = PIECE // max(array.itemsize, 1) or 1
+    for piece in np.nditer(array, flags, buffersize=elements, order=order):
         stream.write(np.asarray(piece).tobytes())
 
 
-def _write_zip(file: IO[bytes], members: Iterable[tuple[str, Array]], comment: bytes) -> None:
+def _write_zip(file: IO[bytes], members: Arrays, comment: bytes) -> None:
     with zipfile.ZipFile(file, "w") as archive:
         archive.comment = comment
         for member, array in members:
@@ -69,8 +70,8 @@ def _is_path(file: object) -> TypeGuard[Path]:
     return not hasattr(file, "read") and not hasattr(file, "write")
 
 
-def write_archive(path: Any, members: Iterable[tuple[str, Array]]) -> None:
-    """Replace a path durably, or write to a file object. The members are taken one at a time."""
+def write_archive(path: Any, members: Arrays) -> None:
+    """Replace a path durably, or write to a file object."""
     if not _is_path(path):  # it may not be readable, so it gets no seal
         _write_zip(path, members, b"")
         return
@@ -114,39 +115,32 @@ class Archive:
         self._zip = zipfile.ZipFile(file)
         entries = [entry for entry in self._zip.infolist() if not entry.is_dir()]
         # Zipping an unpacked checkpoint again may put its members in a folder.
-        heads = [
-            e.filename.removesuffix("meta.npy") for e in entries if e.filename.endswith("meta.npy")
-        ]
-        self._folder = min(heads, key=len, default="")
-        self.members = {e.filename.removeprefix(self._folder).removesuffix(".npy") for e in entries}
+        metas = [entry.filename for entry in entries if entry.filename.endswith("meta.npy")]
+        folder = min(metas, key=len, default="").removesuffix("meta.npy")
+        self._members = {e.filename.removeprefix(folder).removesuffix(".npy"): e for e in entries}
         comment = self._zip.comment
         file.seek(self.size - len(comment) - 2)
         if file.read(2) != len(comment).to_bytes(2, "little"):
             raise ValueError("it does not end as a zip file does")
         # Another program that rewrites a checkpoint may keep its seal. Then the members' own
         # checksums must do.
-        noted = any("/" not in member and member != "meta" for member in self.members)
-        rewritten = noted or all(
-            e.compress_type or e.extract_version != zipfile.ZIP64_VERSION for e in entries
-        )
+        noted = any("/" not in member and member != "meta" for member in self._members)
+        ours = any((e.compress_type, e.extract_version) == AS_WRITTEN for e in entries)
         sealed = sum(map(operator.eq, tail, SEAL)) > len(SEAL) // 2
-        if sealed and not rewritten and _checksum(file, self.size - DIGITS) != tail[-DIGITS:]:
+        if sealed and ours and not noted and _checksum(file, self.size - DIGITS) != tail[-DIGITS:]:
             raise ValueError("its checksum is wrong")
 
     def header(self, member: str) -> tuple[Shape, DType]:
         """What a member declares, which costs no allocation to find out."""
-        if member not in self.members:
+        if (entry := self._members.get(member)) is None:
             raise CheckpointError(
                 f"the checkpoint lacks {member!r}, so it is foreign or incomplete"
             )
-        with self._zip.open(f"{self._folder}{member}.npy") as stream:
+        with self._zip.open(entry) as stream:
             if npy.read_magic(stream) != (1, 0):
                 raise ValueError(f"{member!r} has an unknown kind of header")
             shape, _, dtype = npy.read_array_header_1_0(stream)
-            if (
-                stream.tell() + math.prod(shape) * dtype.itemsize
-                != self._zip.getinfo(f"{self._folder}{member}.npy").file_size
-            ):
+            if stream.tell() + math.prod(shape) * dtype.itemsize != entry.file_size:
                 raise ValueError(f"{member!r} declares shape {shape}, which is not what it holds")
         return shape, dtype
 
@@ -154,7 +148,7 @@ class Archive:
         shape, dtype = self.header(member)
         if math.prod(shape) * dtype.itemsize > most_bytes:
             raise ValueError(f"{member!r} declares shape {shape}, which is too large")
-        with self._zip.open(f"{self._folder}{member}.npy") as stream:
+        with self._zip.open(self._members[member]) as stream:
             return np.asarray(npy.read_array(stream, allow_pickle=False))
 
 
@@ -165,9 +159,7 @@ def open_archive(path: Any) -> Iterator[Archive]:
     The caller holds signal handlers back, so that their exceptions are not taken for damage.
     """
     name = repr(os.fsdecode(path)) if _is_path(path) else "the file"
-    with (
-        open(os.fsdecode(path), "rb") if _is_path(path) else contextlib.nullcontext(path) as opened
-    ):
+    with open(path, "rb") if _is_path(path) else contextlib.nullcontext(path) as opened:
         file = opened if opened.seekable() else io.BytesIO(opened.read())
         try:
             yield Archive(file)

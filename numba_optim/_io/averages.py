@@ -4,22 +4,19 @@ import numpy as np
 
 from .._base import tensors
 from .._base.trees import rebuild
-from .._model.parameters import Parameters
 from .contents import Contents
 
 
-def averaged(contents: Contents, parameters: Parameters) -> object:
+def averaged(contents: Contents) -> object:
     """Each leaf has its parameter's dtype and kind, and is on its device."""
-    leaves = []
-    for name, array, view in zip(
-        parameters.names, parameters.arrays, parameters.views, strict=True
-    ):
+    leaves, parameters, target = [], contents.engine.parameters.whole, contents.engine.target
+    for name, array in zip(parameters.names, parameters.arrays, strict=True):
         source = contents.state[name].get("average", contents.params[name])
         values = np.array(source.read(), contents.params[name].dtype)
         if tensors.is_tensor(array):
             leaves.append(tensors.like(array, values))
-        elif view.on_device:
-            leaves.append(contents.engine.target.expose(contents.engine.target.upload(values)))
+        elif parameters.on_device:
+            leaves.append(target.expose(target.upload(values)))
         else:
             leaves.append(np.empty_like(array, subok=not isinstance(array, np.memmap)))
             np.asarray(leaves[-1])[...] = values

@@ -1,8 +1,10 @@
 """The layout of a checkpoint file. docs/checkpoints.md describes it."""
 
+import functools
 import itertools
 import json
 import math
+import operator
 from collections.abc import Iterator
 from typing import Any
 from urllib.parse import quote
@@ -14,11 +16,11 @@ from .._engine.state import ENTRIES
 from .._errors import CheckpointError
 from .._kernels.formats import dtype_named, native
 from .._model.options import OPTIONS
-from .archive import Archive, File, open_archive
-from .contents import Contents, Stored
-from .extra import join_extra, split_extra
+from .archive import Archive, Arrays, File, open_archive
+from .contents import Contents, Source, Stored
+from .extra import split_extra
 from .partial import fits
-from .state_dict import Source, check_array, check_origin, same_keys, summary
+from .state_dict import check_array, check_origin, same_keys, summary
 
 META = "meta"
 SIDES = ("low", "high")
@@ -41,7 +43,7 @@ def _storable(values: Array) -> Array:
     return values.astype(native(values.dtype), copy=False).view(np.uint16) if is_brain else values
 
 
-def members(contents: Contents, extra: object = None) -> Iterator[tuple[str, Array]]:
+def members(contents: Contents, extra: object = None) -> Arrays:
     """The file's arrays by name. All is checked at once, and each is read when its turn comes."""
     meta = summary(contents)
     arrays = {}  # those among the options and in `extra`
@@ -55,18 +57,14 @@ def members(contents: Contents, extra: object = None) -> Iterator[tuple[str, Arr
             given = dict(zip(sides, group["bounds"], strict=True))
             arrays.update({side: np.asarray(b) for side, b in given.items() if b is not None})
             group["bounds"] = [side if side in arrays else None for side in sides]
-    meta["dtypes"] = {_member(entry, name): s.dtype.name for entry, name, s in _arrays(contents)}
+    places = {_member(entry, name): place for entry, name, place in _arrays(contents)}
+    meta["dtypes"] = {member: place.dtype.name for member, place in places.items()}
     if extra is not None:
         meta["extra"], found = split_extra(extra)
         meta["extra_arrays"] = [{"at": route, "dtype": array.dtype.name} for route, array in found]
         arrays.update({f"extra/{k}": _storable(array) for k, (_, array) in enumerate(found)})
-    return itertools.chain(
-        [(META, np.frombuffer(json.dumps(meta).encode(), np.uint8)), *arrays.items()],
-        (
-            (_member(entry, name), _storable(place.read()))
-            for entry, name, place in _arrays(contents)
-        ),
-    )
+    first = {META: np.frombuffer(json.dumps(meta).encode(), np.uint8), **arrays}
+    return itertools.chain(first.items(), ((k, _storable(s.read())) for k, s in places.items()))
 
 
 def read(contents: Contents, file: File, strict: bool) -> Source:
@@ -76,10 +74,7 @@ def read(contents: Contents, file: File, strict: bool) -> Source:
         check_origin(saved, contents, strict)
         for name, entries in saved["state"].items():
             same_keys(entries, ["step"], f"the saved state of {name!r}")
-        dtypes = saved["dtypes"]
-        wanted = (
-            _all_of(contents, archive, dtypes) if strict else _what_fits(contents, archive, saved)
-        )
+        wanted = (_all_of if strict else _what_fits)(contents, archive, saved)
 
         largest = 8 * max(math.prod(place.shape) for place in contents.params.values())
         limit = max(archive.size, largest)
@@ -91,18 +86,17 @@ def read(contents: Contents, file: File, strict: bool) -> Source:
                     group[option] = archive.read(value, limit)
         params = {}
         for entry, name in wanted:
-            values = _values(archive, _member(entry, name), dtypes[_member(entry, name)])
+            values = _values(archive, _member(entry, name), saved["dtypes"][_member(entry, name)])
             if entry == "param":
                 params[name] = values
             else:
                 saved["state"][name][entry] = values
-        listed = saved.get("extra_arrays", [])
-        extra = join_extra(
-            saved.pop("extra", {}),
-            [each["at"] for each in listed],
-            lambda k: _values(archive, f"extra/{k}", listed[k]["dtype"]),
-        )
-    return Source(saved, params, extra)
+        extra = saved.pop("extra", {})
+        for k, listed in enumerate(saved.get("extra_arrays", [])):
+            *way, last = listed["at"]
+            container = functools.reduce(operator.getitem, way, extra)
+            container[last] = _values(archive, f"extra/{k}", listed["dtype"])
+        return Source(saved, params, dict(extra))
 
 
 def _values(archive: Archive, member: str, declared: str) -> Array:
@@ -111,14 +105,13 @@ def _values(archive: Archive, member: str, declared: str) -> Array:
     return values.view(dtype_named(declared)) if declared == "bfloat16" else values
 
 
-def _all_of(contents: Contents, archive: Archive, dtypes: Any) -> list[tuple[str, str]]:
-    same_keys(
-        dtypes, {_member(entry, name) for entry, name, _ in _arrays(contents)}, "the checkpoint"
-    )
+def _all_of(contents: Contents, archive: Archive, saved: Any) -> list[tuple[str, str]]:
+    wanted, dtypes = [(entry, name) for entry, name, _ in _arrays(contents)], saved["dtypes"]
+    same_keys(dtypes, {_member(*each) for each in wanted}, "the checkpoint")
     for entry, name, place in _arrays(contents):
         shape = _shape(archive, dtypes, entry, name)
         check_array(shape, dtypes[_member(entry, name)], place, f"{entry} of {name!r}")
-    return [(entry, name) for entry, name, _ in _arrays(contents)]
+    return wanted
 
 
 def _what_fits(contents: Contents, archive: Archive, saved: Any) -> list[tuple[str, str]]:

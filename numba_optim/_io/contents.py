@@ -1,7 +1,8 @@
 """An optimizer's arrays as a checkpoint sees them."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
 
 from .._base.arrays import Array, Shape, View
 from .._engine.engine import Engine
@@ -26,20 +27,24 @@ class Contents(NamedTuple):
     state: dict[str, dict[str, Stored]]
 
 
-def stored(view: View, target: Target) -> Stored:
-    return Stored(
-        view.shape,
-        native(view.dtype),
-        lambda: target.read(view),
-        lambda values: target.write(view, values),
-    )
+class Source(NamedTuple):
+    """What there is to load."""
+
+    saved: Any  # a state dict
+    params: Mapping[str, Array] = {}
+    extra: Mapping[str, Any] = {}
 
 
-def contents_of(engine: Engine, with_params: bool = False) -> Contents:
+def _stored(view: View, target: Target) -> Stored:
+    read, write = partial(target.read, view), partial(target.write, view)
+    return Stored(view.shape, native(view.dtype), read, write)
+
+
+def contents_of(engine: Engine, with_params: bool) -> Contents:
     names, target = engine.parameters.names, engine.target
-    params = zip(names, engine.parameters.check(), strict=True) if with_params else ()
+    params = zip(names, engine.parameters.whole.check(), strict=True) if with_params else ()
     state = {
-        name: {entry: stored(view, target) for entry, view in views.items()}
+        name: {entry: _stored(view, target) for entry, view in views.items()}
         for name, views in zip(names, engine.state.views, strict=True)
     }
-    return Contents(engine, {name: stored(view, target) for name, view in params}, state)
+    return Contents(engine, {name: _stored(view, target) for name, view in params}, state)

@@ -1,6 +1,6 @@
 """The user's own values in a checkpoint: JSON, with its arrays in members of their own."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -40,14 +40,3 @@ def split_extra(extra: object) -> tuple[object, list[tuple[Route, Array]]]:
         )
 
     return visit(extra, []), arrays
-
-
-def join_extra(
-    extra: dict[str, Any], routes: list[Route], read: Callable[[int], Array]
-) -> dict[str, Any]:
-    for number, (*way, last) in enumerate(routes):
-        container: Any = extra
-        for key in way:
-            container = container[key]
-        container[last] = read(number)
-    return dict(extra)

@@ -1,7 +1,7 @@
 """Loading what fits, from a state that was saved for another model."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from .._errors import CheckpointError
 from .._kernels import packed
 from .._kernels.formats import is_floating
 from .._model.gradients import values_of
-from .contents import Contents, Stored
+from .contents import Contents, Source, Stored
 
 # What an entry starts from if it was not saved.
 STAND_INS = {"max_exp_avg_sq": "exp_avg_sq", "average": "master"}
@@ -24,11 +24,9 @@ class Matched(NamedTuple):
 
 
 def fits(contents: Contents, name: str, shape: Shape, is_complex: bool) -> bool:
-    if name not in contents.state:
-        return False
-    parameters, place = contents.engine.parameters, next(iter(contents.state[name].values()))
-    ours_is_complex = parameters.views[parameters.index[name]].dtype.kind == "c"
-    return (place.shape, ours_is_complex) == (shape, is_complex)
+    parameters = contents.engine.parameters.whole
+    ours = parameters.views[parameters.index[name]] if name in parameters.index else None
+    return ours is not None and (ours.shape, ours.dtype.kind == "c") == (shape, is_complex)
 
 
 def _converted(values: Array, place: Stored, what: str) -> tuple[Stored, Array]:
@@ -41,11 +39,9 @@ def _converted(values: Array, place: Stored, what: str) -> tuple[Stored, Array]:
     return place, result
 
 
-def match_partly(
-    contents: Contents, state: Mapping[str, Any], params: Mapping[str, Array]
-) -> Matched:
-    matched = Matched([], {}, [], [])
-    for name, entries in state.items():
+def match_partly(contents: Contents, source: Source) -> Matched:
+    matched, params = Matched([], {}, [], []), source.params
+    for name, entries in source.saved["state"].items():
         if entries is None:
             matched.unexpected.append(name)
             continue
@@ -56,9 +52,8 @@ def match_partly(
         moment = theirs["packed" if "packed" in theirs else "exp_avg"]
         if "packed" in theirs and moment.dtype.name not in ("uint16", "uint32"):
             raise CheckpointError(f"packed of {name!r} is {moment.dtype}, so the state is damaged")
-        if not fits(
-            contents, name, moment.shape, moment.dtype.kind == "c" or moment.dtype.name == "uint32"
-        ):
+        is_complex = moment.dtype.kind == "c" or moment.dtype.name == "uint32"
+        if not fits(contents, name, moment.shape, is_complex):
             matched.unexpected.append(name)
             continue
         ours, matched.counts[name] = dict(contents.state[name]), entries["step"]

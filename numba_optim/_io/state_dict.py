@@ -1,7 +1,7 @@
 """State dicts: making one, and checking one completely before any of it is loaded."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from .._errors import CheckpointError, warn
 from .._model.gradients import values_of
 from .._model.options import OPTIONS, SETTINGS, STRUCTURAL, parse
 from .._result import LoadResult
-from .contents import Contents, Stored
+from .contents import Contents, Source, Stored
 from .partial import Matched, match_partly
 
 FORMAT = 1
@@ -28,15 +28,9 @@ def summary(contents: Contents) -> dict[str, Any]:
         for group in engine.groups.options
     ]
     groups[0].update(engine.groups.settings)
-    return {
-        "optimizer": contents.engine.algorithm.name,
-        "format": FORMAT,
-        "steps": steps,
-        "param_groups": groups,
-        "state": {
-            name: {"step": count} for name, count in zip(contents.state, counts, strict=True)
-        },
-    }
+    state = {name: {"step": count} for name, count in zip(contents.state, counts, strict=True)}
+    origin = {"optimizer": engine.algorithm.name, "format": FORMAT}
+    return {**origin, "steps": steps, "param_groups": groups, "state": state}
 
 
 def _copy(value: Any) -> Any:
@@ -70,15 +64,12 @@ def same_keys(found: Any, wanted: Any, what: str) -> None:
 
 def check_origin(saved: Any, contents: Contents, strict: bool) -> None:
     """Refuse what a newer release or another algorithm has saved."""
-    if (
-        not isinstance(saved, Mapping)
-        or type(saved.get("format")) is not int
-        or saved["format"] < 1
-    ):
+    number = saved.get("format") if isinstance(saved, Mapping) else None
+    if type(number) is not int or number < 1:
         raise CheckpointError("this is not a numba_optim state: it has no valid 'format' entry")
-    if saved["format"] > FORMAT:
+    if number > FORMAT:
         raise CheckpointError(
-            f"the state has format {saved['format']}, newer than the format {FORMAT} that this "
+            f"the state has format {number}, newer than the format {FORMAT} that this "
             "release reads; upgrade numba_optim"
         )
     for key in ("optimizer", "steps", "param_groups", "state"):
@@ -109,41 +100,22 @@ def _saved_array(given: object, place: Stored, what: str) -> Array:
     except (TypeError, ValueError) as error:
         raise CheckpointError(str(error)) from error
     # Lists and numbers, as from JSON, have lost their dtype, and an empty list its shape too.
-    if isinstance(given, list | tuple | int | float | complex) and not isinstance(
-        given, np.generic
-    ):
+    if isinstance(given, list | tuple | int | float | complex) and not hasattr(given, "dtype"):
         values = values.reshape(place.shape) if values.size == 0 and 0 in place.shape else values
-        values = (
-            values.astype(place.dtype)
-            if values.dtype.kind != "c" or place.dtype.kind == "c"
-            else values
-        )
+        if values.dtype.kind != "c" or place.dtype.kind == "c":
+            values = values.astype(place.dtype)
     check_array(values.shape, values.dtype.name, place, what)
     return values
 
 
-def _match_exactly(
-    contents: Contents, state: Mapping[str, Any], params: Mapping[str, Array]
-) -> Matched:
-    matched = Matched(
-        [(contents.params[name], values) for name, values in params.items()], {}, [], []
-    )
+def _match_exactly(contents: Contents, source: Source) -> Matched:
+    writes = [(contents.params[name], values) for name, values in source.params.items()]
+    state = source.saved["state"]
     for name, wanted in contents.state.items():
         same_keys(state[name], ("step", *wanted), f"the saved state of {name!r}")
-        matched.counts[name] = state[name]["step"]
         for entry, place in wanted.items():
-            matched.writes.append(
-                (place, _saved_array(state[name][entry], place, f"{entry} of {name!r}"))
-            )
-    return matched
-
-
-class Source(NamedTuple):
-    """What there is to load."""
-
-    saved: Any  # a state dict
-    params: Mapping[str, Array] = {}
-    extra: Mapping[str, Any] = {}
+            writes.append((place, _saved_array(state[name][entry], place, f"{entry} of {name!r}")))
+    return Matched(writes, {name: state[name]["step"] for name in contents.state}, [], [])
 
 
 def prepare_load(
@@ -153,16 +125,12 @@ def prepare_load(
     saved, engine = source.saved, contents.engine
     check_origin(saved, contents, strict)
     try:
-        matched = (_match_exactly if strict else match_partly)(
-            contents, saved["state"], source.params
-        )
+        matched = (_match_exactly if strict else match_partly)(contents, source)
         counts = np.array(engine.target.read(engine.state.counts))
         counts[0] = whole_number(saved["steps"], "a step count")
         for name, count in matched.counts.items():
             counts[1 + engine.parameters.index[name]] = whole_number(count, "a step count")
-        adopt = (
-            _prepare_groups(engine, plain(saved["param_groups"])) if options and strict else None
-        )
+        adopt = _prepare_groups(engine, saved["param_groups"]) if options and strict else None
     except CheckpointError:
         raise
     except (TypeError, ValueError) as error:
@@ -180,11 +148,9 @@ def prepare_load(
 
 
 def _prepare_groups(engine: Engine, saved: Any) -> Callable[[], None]:
-    groups = engine.groups
+    groups, saved = engine.groups, plain(saved)
     members = [sorted(group["params"]) for group in groups.options]
-    if not isinstance(saved, list | tuple) or not all(
-        isinstance(group, Mapping) for group in saved
-    ):
+    if not isinstance(saved, list | tuple) or not all(isinstance(g, Mapping) for g in saved):
         raise CheckpointError("the saved param_groups must be a list of dicts")
     if [sorted(group.get("params", ())) for group in saved] != members:
         raise CheckpointError(

@@ -53,7 +53,8 @@ class Pointer(types.Type):
     def __init__(self, item: Any) -> None:
         self.item, self.fields = item, _fields.get(item)
         self.stride = item.bitwidth // 8 if self.fields is None else ctypes.sizeof(item)
-        super().__init__(f"{item}s" if self.fields is None else item.__name__)
+        # Numba takes two types with one name for the same.
+        super().__init__(f"{item.__module__}.{item.__name__}" if self.fields else f"{item}s")
 
 
 def record(cls: type[R]) -> type[R]:

@@ -11,7 +11,7 @@ from .records import Record, record
 
 @record
 class Group(Record):
-    """Flags are 0.0 or 1.0, and a limit of 0.0 is none."""
+    """Flags are 0.0 or 1.0, a choice is 0.0 at its default, and a limit of 0.0 is none."""
 
     lr: float
     lr_scale: float
@@ -20,11 +20,11 @@ class Group(Record):
     eps: float
     weight_decay: float
     decoupled_weight_decay: float
-    raw_eps: float
+    eps_placement: float
     correct_bias: float
     maximize: float
     conjugate_grad: float
-    modulus: float
+    complex_moment: float
     nesterov: float
     average: float
     max_grad_value: float
@@ -47,7 +47,7 @@ def features_of(h: Group, unscales: bool) -> int:
         L2 * (h.weight_decay > 0.0 and h.decoupled_weight_decay == 0.0)
         | CLIP * (unscales or h.max_grad_value + h.max_group_norm + h.max_grad_norm > 0.0)
         | CONJUGATE * (h.conjugate_grad > 0.0)
-        | MODULUS * (h.modulus > 0.0)
+        | MODULUS * (h.complex_moment > 0.0)
         | NESTEROV * (h.nesterov > 0.0)
         | STOCHASTIC * (h.stochastic_rounding > 0.0)
         | NO_EPS * (h.eps < 2.0**-126)  # the denominator could be zero
@@ -85,7 +85,7 @@ Rule = Callable[[Group, float, int, float, float], Coefficients]  # lr, t, 1 −
 @jitable
 def adam(h: Group, lr: float, t: int, bc1: float, bc2: float) -> Coefficients:
     root = math.sqrt(bc2)
-    if h.raw_eps > 0.0:
+    if h.eps_placement > 0.0:
         return lr * root / bc1, 1.0, h.eps
     return lr / bc1, 1.0 / root, h.eps
 

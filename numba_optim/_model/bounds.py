@@ -18,10 +18,8 @@ def unit_of(value: object) -> object:
 
 def _sides(value: Any, name: str) -> tuple[Any, Any]:
     if hasattr(value, "lb") and hasattr(value, "ub"):  # SciPy's, which makes a number an array
-        value = [
-            side.ravel()[0] if side.size == 1 else side
-            for side in map(np.asanyarray, (value.lb, value.ub))
-        ]
+        sides = map(np.asanyarray, (value.lb, value.ub))
+        value = [side.ravel()[0] if side.size == 1 else side for side in sides]
     return pair(value, name, "(low, high)")
 
 
@@ -31,9 +29,8 @@ def _magnitude(side: Any, unit: object, name: str) -> object:
     try:
         converted = side.to(unit)
     except (ValueError, TypeError) as error:
-        raise ValueError(
-            f"{name} is in {unit_of(side)}, which cannot be converted to {unit}"
-        ) from error
+        message = f"{name} is in {unit_of(side)}, which cannot be converted to {unit}"
+        raise ValueError(message) from error
     return getattr(converted, "magnitude", converted)
 
 

@@ -35,12 +35,9 @@ def parse_lr_scale(value: Any, name: str) -> float | Array:
 
 
 def parse_frozen(value: Any, name: str) -> bool | Array:
-    array = _as_array(value, name, bool)
-    return (
-        flag(value[()] if isinstance(value, np.ndarray) else value, name)
-        if array is None
-        else array
-    )
+    if (array := _as_array(value, name, bool)) is None:
+        return flag(value[()] if isinstance(value, np.ndarray) else value, name)
+    return array
 
 
 def parse_max_abs(value: Any, name: str) -> float | Array | None:

@@ -14,7 +14,7 @@ from .._gradients import Patch, SparseRows
 from .._guards import let_through
 from .._kernels.formats import compute_dtype, is_floating
 
-Download = Callable[[View], Array]
+Download = Callable[[View], Array] | None  # None if device arrays are not welcome
 Index = tuple[int | slice, ...]  # with an item for each axis
 
 
@@ -23,8 +23,8 @@ class Gradient(NamedTuple):
     part: Array | Index | None = None  # sparse rows' numbers, or a patch's index
 
 
-def as_gradient(given: object, param: View, label: str, download: Download | None) -> Gradient:
-    """Check and convert one gradient. Without `download`, device arrays are not welcome."""
+def as_gradient(given: object, param: View, label: str, download: Download) -> Gradient:
+    """Check and convert one gradient."""
     what = f"the gradient of {label}"
     if isinstance(given, SparseRows):
         return _sparse(given, param, what, download)
@@ -36,7 +36,7 @@ def as_gradient(given: object, param: View, label: str, download: Download | Non
     return Gradient(values)
 
 
-def as_view(given: object, what: str, download: Download | None) -> View:
+def as_view(given: object, what: str, download: Download) -> View:
     """Describe an array that is only read."""
     if isinstance(given, View):
         return given
@@ -69,12 +69,12 @@ def values_of(given: object, what: str) -> Array:
     return values
 
 
-def _on_host(view: View, download: Download | None) -> Array:
+def _on_host(view: View, download: Download) -> Array:
     array: Array = download(view) if download and view.on_device else view.owner
     return array
 
 
-def _numbers(given: object, param: View, what: str, download: Download | None) -> View:
+def _numbers(given: object, param: View, what: str, download: Download) -> View:
     view = as_view(given, what, download)
     if view.dtype.kind == "c" and param.dtype.kind != "c":
         raise TypeError(f"{what} is complex and the parameter is real; pass its .real")
@@ -88,7 +88,7 @@ def _numbers(given: object, param: View, what: str, download: Download | None) -
     return host_view(_on_host(view, download).astype(wanted))
 
 
-def _sparse(given: SparseRows, param: View, what: str, download: Download | None) -> Gradient:
+def _sparse(given: SparseRows, param: View, what: str, download: Download) -> Gradient:
     if not param.shape:
         raise ValueError(f"{what} is SparseRows, but a 0-d array has no rows; pass a number")
     length, row_shape = param.shape[0], param.shape[1:]
@@ -112,11 +112,7 @@ def _sparse(given: SparseRows, param: View, what: str, download: Download | None
         row = highest if highest >= length else lowest
         raise IndexError(f"{what} names row {row}, but the parameter has {length} rows")
     rows = indices.astype(np.int64).ravel()
-    if (
-        values.on_device
-        and indices.ndim == 1
-        and np.unique(rows % max(length, 1)).size == rows.size
-    ):
+    if values.on_device and indices.ndim == 1 and np.unique(rows % (length or 1)).size == rows.size:
         return Gradient(values, rows)
     # In the form in which compiled code can add up repeated rows.
     dtype = np.promote_types(compute_dtype(values.dtype), compute_dtype(param.dtype))
@@ -124,15 +120,13 @@ def _sparse(given: SparseRows, param: View, what: str, download: Download | None
     return Gradient(host_view(flat), rows)
 
 
-def _patch(given: Patch, param: View, what: str, download: Download | None) -> Gradient:
+def _patch(given: Patch, param: View, what: str, download: Download) -> Gradient:
     items = given.index if isinstance(given.index, tuple) else (given.index,)
     for item in items:
-        whole = (
-            hasattr(item, "__index__")
-            and np.ndim(item) == 0
-            and not isinstance(item, bool | np.bool_)
-        )
-        if not (whole or item is None or item is ... or isinstance(item, slice)):
+        whole = hasattr(item, "__index__") and not isinstance(item, bool | np.bool_)
+        if not (
+            (whole and np.ndim(item) == 0) or item is None or item is ... or isinstance(item, slice)
+        ):
             raise TypeError(
                 f"the index in {what} holds a {type(item).__name__}; a Patch takes integers, "
                 "slices and ..., and SparseRows takes a list of rows"
@@ -160,7 +154,7 @@ def _patch(given: Patch, param: View, what: str, download: Download | None) -> G
     return Gradient(values._replace(shape=shape, strides=strides), index)
 
 
-def as_grad_scale(given: object, download: Download | None) -> float | View:
+def as_grad_scale(given: object, download: Download) -> float | View:
     """A positive number, or a float on the device, which is then checked there."""
     scale = given if type(given) is float else _one_value(given, "grad_scale", download, "f")
     if not isinstance(scale, View) and not (0 < scale < math.inf and 1 / scale < math.inf):
@@ -168,16 +162,14 @@ def as_grad_scale(given: object, download: Download | None) -> float | View:
     return scale
 
 
-def as_found_inf(given: object, download: Download | None) -> bool | View:
+def as_found_inf(given: object, download: Download) -> bool | View:
     if type(given) is bool:
         return given
     found = _one_value(given, "found_inf", download, "biuf")
     return found if isinstance(found, View) else bool(found)
 
 
-def _one_value(
-    given: object, what: str, download: Download | None, device_kinds: str
-) -> float | View:
+def _one_value(given: object, what: str, download: Download, device_kinds: str) -> float | View:
     view = as_view(given, what, download)
     if not np.can_cast(view.dtype, np.float64, "same_kind"):
         raise TypeError(f"{what} is {given!r}; it must be a real number or a one-element array")

@@ -43,7 +43,7 @@ class Groups:
         parameters, adapted = self._parameters, {}
         for name, value in given.items():
             if adapt := OPTIONS[name].adapt:
-                members = [parameters.given(parameters.index[each]) for each in names]
+                members = [parameters.whole.arrays[parameters.index[each]] for each in names]
                 if (result := adapt(value, members, f"{name} of {owner}")) is not value:
                     adapted[name] = result
         return parse(adapted, self.known, owner)
@@ -92,9 +92,7 @@ class Groups:
             raise TypeError(f"{owner} is a {type(new).__name__}; it must stay a dict")
         if missing := old.keys() - new.keys():
             raise ValueError(f"{owner} has lost {missing.pop()!r}; put it back")
-        changed = {
-            key: value for key, value in new.items() if key not in old or value is not old[key]
-        }
+        changed = {k: value for k, value in new.items() if k not in old or value is not old[k]}
         names = changed.pop("params", old["params"])
         changed = parse(changed, self.known, owner) | self._adapted(changed, old["params"], owner)
         fixed = [key for key in STRUCTURAL if changed.get(key, old.get(key)) != old.get(key)]

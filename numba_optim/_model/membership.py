@@ -57,11 +57,8 @@ class Finder:
 
 def spread_by_name(given: dict[str, Any], parameters: Parameters) -> dict[str, Any]:
     """The same options, with one group for each combination of those that are dicts."""
-    dicts = {
-        k: v
-        for k, v in given.items()
-        if isinstance(v, Mapping) and k in OPTIONS and k not in SETTINGS
-    }
+    of_groups = OPTIONS.keys() - SETTINGS
+    dicts = {k: v for k, v in given.items() if isinstance(v, Mapping) and k in of_groups}
     if not dicts:
         return given
     for rival in ("groups", "max_group_norm"):
@@ -95,7 +92,9 @@ def name_members(groups: Any, parameters: Parameters) -> list[dict[str, Any]]:
     groups = plain(groups)
     if not isinstance(groups, list | tuple) or not all(isinstance(g, Mapping) for g in groups):
         raise TypeError('groups must be a list of dicts, like [{"params": ["b"], "lr": 0.1}]')
-    by_identity = {id(parameters.given(slot)): name for name, slot in parameters.index.items()}
+    by_identity = {
+        id(parameters.whole.arrays[slot]): name for name, slot in parameters.index.items()
+    }
     owner: dict[str, int] = {}
     named, finder = [], Finder(parameters)
     for number, group in enumerate(groups):

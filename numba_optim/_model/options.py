@@ -1,6 +1,7 @@
 """Every option, each declared once: as a row of `OPTIONS`, and for type checkers."""
 
 import difflib
+import math
 import numbers
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict, TypeVar
@@ -18,6 +19,7 @@ from .bounds import adapt_bounds, bound_operands, parse_bounds
 LearningRate = float | Callable[[int], Any]
 T = TypeVar("T")
 ByName: TypeAlias = T | Mapping[str, T]  # one value, or one for each name or pattern
+Rates = ByName[LearningRate]
 
 
 class Options(TypedDict, total=False):
@@ -61,17 +63,18 @@ class RAdamOptions(Options, total=False):
     eps_placement: ByName[Literal["corrected", "raw"]]
 
 
-class TransformersAdamWOptions(Options, total=False):
+class TransformersOptions(Options, total=False):
     correct_bias: ByName[bool]
 
 
-def _lr(value: Any, name: str) -> LearningRate:
-    return value if callable(value) else non_negative(value, name)
+def parse_lr(value: Any, name: str) -> LearningRate:
+    is_sound = type(value) is float and 0.0 <= value < math.inf  # as it is at every step of a loop
+    return value if is_sound or callable(value) else non_negative(value, name)
 
 
 def _betas(value: Any, name: str) -> tuple[float, float]:
     first, second = pair(value, name, "(beta1, beta2)")
-    return beta(first, f"{name}[0]"), beta(second, f"{name}[1]")
+    return beta(first, name + "[0]"), beta(second, name + "[1]")
 
 
 def _limit(value: Any, name: str) -> float | None:
@@ -133,61 +136,38 @@ def _state_dtype(value: Any, name: str) -> Any:
 class Option(NamedTuple):
     default: object
     parse: Callable[[Any, str], object]
-    # What it changes. A "number" goes into the group's record for the kernels, "rows" changes the
-    # operands of the group's parameters, and "state" decides what state there is, once and for all.
-    effect: Literal["number", "rows", "state"] = "number"
-    # Writes it into that record. By default it goes to the field of its own name, if there is one.
-    encode: Callable[[Group, Any], None] | None = None
+    # What it changes. A "number" goes into the group's record for the kernels, and so does a
+    # "joint" one, which `Groups.check` holds against others. "rows" changes the operands of the
+    # group's parameters, and "state" decides what state there is, once and for all.
+    effect: Literal["number", "joint", "rows", "state"] = "number"
     # From its value, a parameter's dtype and that parameter's label to constant operands.
     operands: Callable[[Any, DType, str], dict[int, Array]] | None = None
     # From its value as given, the members of its group and its label to the value to parse.
     adapt: Callable[[Any, list[Any], str], object] | None = None
     scope: Literal["group", "optimizer"] = "group"
     only: tuple[str, ...] = ()  # the classes that take it, if not all. For others it is `default`
-    own_defaults: Mapping[str, object] = {}  # by class
+    own: Mapping[str, object] = {}  # the classes' own defaults
     in_every_save: bool = False  # else saves from before it existed lack it, and get `default`
 
 
-def _encode_lr(group: Group, lr: LearningRate) -> None:
-    group.lr = 0.0 if callable(lr) else lr  # a schedule writes it anew at each step
-
-
-def _encode_betas(group: Group, betas: tuple[float, float]) -> None:
-    group.beta1, group.beta2 = betas
-
-
-def _encode_placement(group: Group, placement: str) -> None:
-    group.raw_eps = placement == "raw"
-
-
-def _encode_moment(group: Group, moment: str) -> None:
-    group.modulus = moment == "modulus"
-
-
+_ADAMS = "Adam", "AdamW"
 _FIRST_RELEASE = {
-    "lr": Option(1e-3, _lr, encode=_encode_lr),
+    "lr": Option(1e-3, parse_lr),
     "lr_scale": Option(1.0, each.parse_lr_scale, operands=each.rate_operands),
-    "betas": Option((0.9, 0.999), _betas, encode=_encode_betas),
+    "betas": Option((0.9, 0.999), _betas),
     "eps": Option(1e-8, non_negative),
-    "weight_decay": Option(0.0, non_negative, own_defaults={"AdamW": 1e-2}),
+    "weight_decay": Option(0.0, non_negative, own={"AdamW": 1e-2}),
     "maximize": Option(False, flag),
     "conjugate_grad": Option(False, flag),
     "bounds": Option(None, parse_bounds, "rows", operands=bound_operands, adapt=adapt_bounds),
-    "max_group_norm": Option(None, _limit),
+    "max_group_norm": Option(None, _limit, "joint"),
     "max_grad_value": Option(None, _limit),
     "master_weights": Option(True, flag, "state"),
     "state_dtype": Option(None, _state_dtype, "state"),
     "stochastic_rounding": Option(False, flag, "rows"),
-    "decoupled_weight_decay": Option(
-        True, flag, only=("Adam", "RAdam"), own_defaults={"Adam": False}
-    ),
-    "eps_placement": Option(
-        "corrected",
-        _one_of("corrected", "raw"),
-        encode=_encode_placement,
-        only=("Adam", "AdamW", "RAdam"),
-    ),
-    "amsgrad": Option(False, flag, "state", only=("Adam", "AdamW")),
+    "decoupled_weight_decay": Option(True, flag, only=("Adam", "RAdam"), own={"Adam": False}),
+    "eps_placement": Option("corrected", _one_of("corrected", "raw"), only=(*_ADAMS, "RAdam")),
+    "amsgrad": Option(False, flag, "state", only=_ADAMS),
     "correct_bias": Option(True, flag, only=("TransformersAdamW",)),
     "max_grad_norm": Option(None, _limit, scope="optimizer"),
     "seed": Option(0, _seed, "rows", scope="optimizer"),
@@ -197,22 +177,23 @@ OPTIONS = {
     **{name: option._replace(in_every_save=True) for name, option in _FIRST_RELEASE.items()},
     "frozen": Option(False, each.parse_frozen, "rows", operands=each.frozen_operands),
     "max_abs": Option(None, each.parse_max_abs, "rows", operands=each.max_abs_operands),
-    "nesterov": Option(False, flag, only=("Adam", "AdamW")),
-    "average": Option(None, _average),
-    "complex_moment": Option("parts", _one_of("parts", "modulus"), encode=_encode_moment),
+    "nesterov": Option(False, flag, only=_ADAMS),
+    "average": Option(None, _average, "joint"),
+    "complex_moment": Option("parts", _one_of("parts", "modulus")),
 }
+_FIELDS = frozenset(Group.__annotations__)
 SETTINGS = tuple(name for name, option in OPTIONS.items() if option.scope == "optimizer")
 STRUCTURAL = tuple(name for name, option in OPTIONS.items() if option.effect == "state")
 
 
-def changes_rows(name: str, value: object) -> bool:
-    return OPTIONS[name].effect == "rows" or isinstance(value, np.ndarray)
+def changes_rows(name: str, *values: object) -> bool:
+    return OPTIONS[name].effect == "rows" or np.ndarray in map(type, values)
 
 
 def defaults_of(owner: str) -> dict[str, Any]:
     """The options that the class of this name takes, and their defaults."""
     return {
-        name: option.own_defaults.get(owner, option.default)
+        name: option.own.get(owner, option.default)
         for name, option in OPTIONS.items()
         if owner in option.only or not option.only
     }
@@ -234,12 +215,18 @@ def parse(given: Mapping[str, Any], known: Collection[str], owner: str) -> dict[
 
 
 def encode(group: Group, name: str, value: Any) -> None:
-    """Write one checked option into a group's record."""
-    if special := OPTIONS[name].encode:
-        special(group, value)
-    elif hasattr(Group, name):
-        # An array's factors come as an operand.
-        setattr(group, name, 1.0 if isinstance(value, np.ndarray) else value or 0.0)
+    """Write one checked option into a group's record, if that has a field of its name."""
+    if name == "betas":
+        group.beta1, group.beta2 = value
+    elif name in _FIELDS:
+        setattr(group, name, value if type(value) is float else _as_number(name, value))
+
+
+def _as_number(name: str, value: object) -> bool:
+    if isinstance(value, str):  # one of two choices
+        return value != OPTIONS[name].default
+    # An array's factors come as an operand, and a schedule writes its own at each step.
+    return value is not None and value is not False
 
 
 def as_record(options: Mapping[str, Any]) -> Group:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._base import tensors
-from .._base.arrays import Array, Shape, View, host_view, writable_view
+from .._base.arrays import Array, View, host_view, writable_view
 from .._base.overlap import Territory
 from .._base.trees import match, outline
 
@@ -19,39 +19,38 @@ class Parameters:
 
     def __init__(self, tree: Any) -> None:
         _refuse_torch_groups(tree)
-        self.tree = tree
-        self.root = outline(tree)
-        self.index: dict[str, int] = {}
-        self.labels: list[str] = []
-        self.views: list[View] = []
+        self.tree, self.root = tree, outline(tree)
         leaves = list(self.root.leaves())
-        self.arrays = [leaf.value for leaf in leaves]
-        self.aliases = {leaf.alias: leaf.name for leaf in leaves if leaf.alias != leaf.name}
-        self._tensors = [slot for slot, array in enumerate(self.arrays) if tensors.is_tensor(array)]
-        self.has_tensors = bool(self._tensors)
-        for name, array in ((leaf.name, leaf.value) for leaf in leaves):
-            if name in self.index:
-                raise ValueError(f"two parameters are both named {name!r}; rename a key")
-            self.index[name] = len(self.views)
-            self.labels.append(f"parameter {name!r}")
-            self.views.append(writable_view(array, self.labels[-1]))
-        if not self.views:
+        if not leaves:
             raise ValueError("there are no parameters; pass at least one array")
-        self.names = list(self.index)
-        self._refuse_mixed_memory()
-        self.territory = Territory(dict(zip(self.labels, self.views, strict=True)))
-        self.bases: dict[int, tuple[str, View]] = {}
-        self._exports: list[memoryview] = []
-        for label, view in zip(self.labels, self.views, strict=True):
-            self._watch_base(label, view)
-
-    def _refuse_mixed_memory(self) -> None:
+        self.names, self.arrays = [leaf.name for leaf in leaves], [leaf.value for leaf in leaves]
+        self.index = {name: slot for slot, name in enumerate(self.names)}
+        if twice := [name for slot, name in enumerate(self.names) if self.index[name] != slot]:
+            raise ValueError(f"two parameters are both named {twice[0]!r}; rename a key")
+        self.aliases = {leaf.alias: leaf.name for leaf in leaves if leaf.alias != leaf.name}
+        self.tensors = [slot for slot, array in enumerate(self.arrays) if tensors.is_tensor(array)]
+        self.labels = [f"parameter {name!r}" for name in self.names]
+        self.views = list(map(writable_view, self.arrays, self.labels))
         kinds = {view.on_device: name for name, view in zip(self.names, self.views, strict=True)}
         if len(kinds) > 1:
             raise ValueError(
                 f"parameter {kinds[True]!r} is on a GPU and {kinds[False]!r} is a NumPy array; "
                 "move them to one device, or give each device its own optimizer"
             )
+        self.on_device, self.territory = True in kinds, Territory(self.labelled)
+        self.bases: dict[int, tuple[str, View]] = {}
+        self._exports: list[memoryview] = []
+        for label, view in self.labelled.items():
+            self._watch_base(label, view)
+
+    @property
+    def labelled(self) -> dict[str, View]:
+        return dict(zip(self.labels, self.views, strict=True))
+
+    @property
+    def whole(self) -> "Parameters":
+        """The user's own, if these are only shares of them."""
+        return self
 
     def _watch_base(self, label: str, view: View) -> None:
         """A view's memory belongs to something else, which could free it."""
@@ -64,18 +63,20 @@ class Parameters:
             with contextlib.suppress(TypeError, ValueError, BufferError):
                 self._exports.append(memoryview(base))
 
-    def given(self, slot: int) -> Any:
-        """The user's own array."""
-        return self.arrays[slot]
-
     def note_change(self, changed: Sequence[object] | None = None) -> None:
         """Tell autograd of the tensors that were written, by default all. `changed` is by slot."""
-        if slots := [slot for slot in self._tensors if changed is None or changed[slot]]:
+        if slots := [slot for slot in self.tensors if changed is None or changed[slot]]:
             tensors.note_change([self.arrays[slot] for slot in slots])
 
     def fit(self, slot: int, values: Array, name: str) -> Array:
         """The array that an option gives, with a value for each element of a parameter."""
-        return broadcast(values, self.views[slot].shape, name, self.labels[slot])
+        try:
+            return np.broadcast_to(values, self.views[slot].shape)
+        except ValueError:
+            raise ValueError(
+                f"{name} of shape {values.shape} cannot broadcast to {self.labels[slot]}, of shape "
+                f"{self.views[slot].shape}; give it a group with {name} of its own"
+            ) from None
 
     def first_element(self, slot: int) -> int:
         """The number that stochastic rounding gives to a parameter's first element."""
@@ -85,15 +86,13 @@ class Parameters:
         """Describe the arrays as they are now, having made sure that they are the same ones."""
         arrays = match(self.root, self.tree, CHANGED, gradients=False)
         views = []
-        for label, before, array, own in zip(
-            self.labels, self.views, arrays, self.arrays, strict=True
-        ):
-            if array is not own:
+        for slot, (label, before) in enumerate(self.labelled.items()):
+            if arrays[slot] is not self.arrays[slot]:
                 raise ValueError(
                     f"{label} was replaced in its container, so updates would not reach it; "
                     "write p[...] = new to change its values"
                 )
-            views.append(writable_view(array, label))
+            views.append(writable_view(arrays[slot], label))
             if views[-1].place != before.place:
                 raise ValueError(
                     f"{label} was resized, reshaped or moved: it was {before.dtype} {before.shape} "
@@ -103,16 +102,6 @@ class Parameters:
             if host_view(before.owner).extent != before.extent:
                 raise ValueError(f"the array that {label} views was resized; make a new optimizer")
         return views
-
-
-def broadcast(values: Array, shape: Shape, name: str, label: str) -> Array:
-    try:
-        return np.broadcast_to(values, shape)
-    except ValueError:
-        raise ValueError(
-            f"{name} of shape {values.shape} cannot broadcast to {label}, of shape {shape}; "
-            f"give it a group with {name} of its own"
-        ) from None
 
 
 def _refuse_torch_groups(tree: Any) -> None:

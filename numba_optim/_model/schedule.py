@@ -1,6 +1,7 @@
 """What a step needs to know about a learning rate that is a function."""
 
 import abc
+import math
 
 from .._base.values import non_negative
 from .options import LearningRate
@@ -20,8 +21,5 @@ def rate(lr: LearningRate, steps: int) -> float:
     if not callable(lr):
         return lr
     value = lr(steps)
-    return (
-        value
-        if type(value) is float and 0.0 <= value < 1e308
-        else non_negative(value, f"lr({steps})")
-    )
+    is_sound = type(value) is float and 0.0 <= value < math.inf  # which spares making its name
+    return value if is_sound else non_negative(value, f"lr({steps})")

@@ -1,13 +1,14 @@
 """Cutting arrays into one share for each MPI rank, and moving the shares."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from mpi4py import MPI
 
-from .._base.arrays import Array
+from .._base.arrays import Array, View
 from .._kernels.formats import DType
 
 # Bytes in one collective. Small enough to stay in cache between packing, summing and unpacking,
@@ -23,15 +24,15 @@ class Piece(NamedTuple):
     stops: list[int]
 
 
-def cut(sizes: list[int], kinds: list[Any], ranks: int) -> list[list[int]]:
+def cut(arrays: list[View], ranks: int) -> list[list[int]]:
     """Where each rank's share of each array starts, and where the last one ends.
 
     Every array is cut, so a dominant one cannot upset the balance. The elements that are left
-    over go round the ranks, separately for each kind of array.
+    over go round the ranks, separately for each dtype.
     """
-    edges, turns = [], dict.fromkeys(kinds, 0)
-    for size, kind in zip(sizes, kinds, strict=True):
-        each, spare = divmod(size, ranks)
+    edges, turns = [], Counter[str]()
+    for array in arrays:
+        (each, spare), kind = divmod(array.size, ranks), array.dtype.name
         counts = [each + ((rank - turns[kind]) % ranks < spare) for rank in range(ranks)]
         turns[kind] += spare
         edges.append([0, *np.cumsum(counts).tolist()])
@@ -62,11 +63,12 @@ def _buckets(arrays: list[int], edges: list[list[int]], dtype: DType) -> Iterato
         yield bucket
 
 
-def _by_dtype(dtypes: dict[int, DType]) -> dict[DType, list[int]]:
-    result: dict[DType, list[int]] = {}
-    for array, dtype in dtypes.items():
-        result.setdefault(dtype, []).append(array)
-    return result
+def _spans(bucket: list[Piece], rank: int, offset: int = 0) -> Iterator[tuple[int, slice, slice]]:
+    """For each piece: its array, its place in that array, and its place in a packed block."""
+    for array, starts, stops in bucket:
+        length = stops[rank] - starts[rank]
+        yield array, slice(starts[rank], stops[rank]), slice(offset, offset + length)
+        offset += length
 
 
 def _direct(bucket: list[Piece], wholes: dict[int, Any], dtype: DType) -> Array | None:
@@ -88,20 +90,14 @@ class Exchange:
         self._comm, self._edges, self._rank, self._ranks = comm, edges, comm.rank, comm.size
         self._scratch = np.empty((2, BUCKET_BYTES // 16 + comm.size), np.complex128)
 
-    def _spans(
-        self, bucket: list[Piece], rank: int, offset: int = 0
-    ) -> Iterator[tuple[int, slice, slice]]:
-        """For each piece: its array, its place in that array, and its place in a packed block."""
-        for array, starts, stops in bucket:
-            length = stops[rank] - starts[rank]
-            yield array, slice(starts[rank], stops[rank]), slice(offset, offset + length)
-            offset += length
+    def _buckets(self, shares: dict[int, Array]) -> Iterator[tuple[list[Piece], DType]]:
+        for dtype in dict.fromkeys(share.dtype for share in shares.values()):
+            arrays = [array for array, share in shares.items() if share.dtype == dtype]
+            yield from ((bucket, dtype) for bucket in _buckets(arrays, self._edges, dtype))
 
     def _layout(self, bucket: list[Piece]) -> tuple[list[int], list[int]]:
         """How many elements of a bucket each rank has, and where they start when packed."""
-        counts = [
-            sum(p.stops[rank] - p.starts[rank] for p in bucket) for rank in range(self._ranks)
-        ]
+        counts = [sum(p.stops[r] - p.starts[r] for p in bucket) for r in range(self._ranks)]
         return counts, [0, *itertools.accumulate(counts[:-1])]
 
     def _local(self, array: int, span: slice) -> slice:
@@ -115,47 +111,42 @@ class Exchange:
         needs no packing for large arrays, and adds in an order that no MPI library can change.
         """
         me = self._rank
-        for dtype, arrays in _by_dtype({k: share.dtype for k, share in sums.items()}).items():
-            for bucket in _buckets(arrays, self._edges, dtype):
-                counts, offsets = self._layout(bucket)
-                send = _direct(bucket, wholes, dtype)
-                if send is None:
-                    send = self._scratch[0].view(dtype)
-                    for rank, offset in enumerate(offsets):
-                        for array, span, place in self._spans(bucket, rank, offset):
-                            send[place] = wholes[array][span] if array in wholes else 0
-                else:
-                    offsets = bucket[0].starts
-                mine, counts[me] = counts[me], 0
-                received = self._scratch[1].view(dtype)
-                slots = [mine * rank for rank in range(self._ranks)]
-                expected = [mine * (rank != me) for rank in range(self._ranks)]
-                self._comm.Alltoallv(
-                    _message(send, counts, offsets), _message(received, expected, slots)
-                )
-                terms = [received[slot:] for slot in slots]
-                terms[me] = send[offsets[me] :]
-                for array, span, place in self._spans(bucket, me):
-                    _add_up([term[place] for term in terms], sums[array][self._local(array, span)])
+        for bucket, dtype in self._buckets(sums):
+            counts, offsets = self._layout(bucket)
+            send = _direct(bucket, wholes, dtype)
+            if send is None:
+                send = self._scratch[0].view(dtype)
+                for rank, offset in enumerate(offsets):
+                    for array, span, place in _spans(bucket, rank, offset):
+                        send[place] = wholes[array][span] if array in wholes else 0
+            else:
+                offsets = bucket[0].starts
+            mine, counts[me] = counts[me], 0
+            received = self._scratch[1].view(dtype)
+            slots = [mine * rank for rank in range(self._ranks)]
+            expected = [mine * (rank != me) for rank in range(self._ranks)]
+            self._comm.Alltoallv(
+                _message(send, counts, offsets), _message(received, expected, slots)
+            )
+            terms = [received[slot:] for slot in slots]
+            terms[me] = send[offsets[me] :]
+            for array, span, place in _spans(bucket, me):
+                _add_up([term[place] for term in terms], sums[array][self._local(array, span)])
 
     def all_gather(self, shares: dict[int, Array], wholes: dict[int, Any]) -> None:
         """Fill every rank's `wholes` from all the ranks' shares."""
         me = self._rank
-        for dtype, arrays in _by_dtype({k: share.dtype for k, share in shares.items()}).items():
-            for bucket in _buckets(arrays, self._edges, dtype):
-                counts, offsets = self._layout(bucket)
-                direct = _direct(bucket, wholes, dtype)
-                block, offsets = (
-                    (self._scratch[0].view(dtype), offsets)
-                    if direct is None
-                    else (direct, bucket[0].starts)
-                )
-                for array, span, place in self._spans(bucket, me, offsets[me]):
-                    block[place] = shares[array][self._local(array, span)]  # free if they are one
-                self._comm.Allgatherv(MPI.IN_PLACE, _message(block, counts, offsets))
-                for rank, offset in enumerate(offsets) if direct is None else ():
-                    for array, span, place in self._spans(bucket, rank, offset):
-                        wholes[array][span] = block[place]
+        for bucket, dtype in self._buckets(shares):
+            counts, offsets = self._layout(bucket)
+            direct = _direct(bucket, wholes, dtype)
+            block = self._scratch[0].view(dtype) if direct is None else direct
+            offsets = offsets if direct is None else bucket[0].starts
+            for array, span, place in _spans(bucket, me, offsets[me]):
+                block[place] = shares[array][self._local(array, span)]  # free if they are one
+            self._comm.Allgatherv(MPI.IN_PLACE, _message(block, counts, offsets))
+            for rank, offset in enumerate(offsets) if direct is None else ():
+                for array, span, place in _spans(bucket, rank, offset):
+                    wholes[array][span] = block[place]
 
 
 def _add_up(terms: list[Array], total: Array) -> None:

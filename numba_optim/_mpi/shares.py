@@ -22,14 +22,18 @@ class Shares(Parameters):
     """A stretch of each parameter's elements, in C order, as parameters of their own."""
 
     def __init__(self, whole: Parameters, spans: list[slice]) -> None:
-        self.whole, self.spans = whole, spans
+        self._whole, self.spans = whole, spans
         # A share is a view of its parameter where it can be, else a copy that each step refreshes.
-        self.arrays = [
-            np.asarray(self.flat_whole(slot)[span], native(whole.views[slot].dtype))
-            for slot, span in enumerate(spans)
-        ]
-        super().__init__(dict(zip(whole.names, self.arrays, strict=True)))
+        shares = {
+            name: np.asarray(self.flat_whole(slot)[spans[slot]], native(whole.views[slot].dtype))
+            for name, slot in whole.index.items()
+        }
+        super().__init__(shares)
         self.aliases = whole.aliases
+
+    @property
+    def whole(self) -> Parameters:
+        return self._whole
 
     def flat_whole(self, slot: int) -> Array:
         return flat(np.asarray(self.whole.views[slot].owner))  # type: ignore[no-any-return]
@@ -38,9 +42,6 @@ class Shares(Parameters):
         """Bring the user's edits into a share that is a copy."""
         if not np.may_share_memory(self.arrays[slot], self.whole.views[slot].owner):
             self.arrays[slot][...] = self.flat_whole(slot)[self.spans[slot]]
-
-    def given(self, slot: int) -> object:
-        return self.whole.given(slot)
 
     def fit(self, slot: int, values: Array, name: str) -> Array:
         whole = self.whole.fit(slot, values, name)
@@ -63,7 +64,7 @@ class Concerted(Cpu):
         super().attach(plan)
         return 0  # not even a small step may run at once
 
-    def run(self, plan: Plan, ticket: int, request: Request, on_overflow: Alarm) -> StepResult:
+    def run(self, plan: Plan, ticket: int, request: Request, alarm: Alarm) -> StepResult:
         table = plan.table
         self.prepare(plan, ticket)  # compiling could fail on one rank alone
         numbers = [ctypes.string_at(group.here, Group.schedule.offset) for group in plan.groups]  # type: ignore[attr-defined]
@@ -73,4 +74,4 @@ class Concerted(Cpu):
             squares = column(Sum, "squares", table.totals.here, table.group_count)
             squares[:] = np.sum(self._team.comm.allgather(squares.copy()), axis=0)
         self.apply(plan, ticket)
-        return outcome(plan, on_overflow)
+        return outcome(plan, alarm)

@@ -52,11 +52,7 @@ def preferences(requested: object) -> tuple[str, ...]:
     if isinstance(requested, str) and requested == "auto" and os.environ.get(SETTING):
         requested, source = [name.strip() for name in os.environ[SETTING].split(",")], SETTING
     names = (requested,) if isinstance(requested, str) else requested
-    if (
-        not isinstance(names, Sequence)
-        or not names
-        or any(n not in (*NAMES, "auto") for n in names)
-    ):
+    if not (isinstance(names, Sequence) and names and all(n in (*NAMES, "auto") for n in names)):
         raise ValueError(
             f"{source} is {requested!r}; it must be 'auto', one of {NAMES}, or several in order "
             "of preference"

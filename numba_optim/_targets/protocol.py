@@ -16,8 +16,7 @@ Alarm = Callable[[], None] | None  # called once a norm is known not to be finit
 class Request(NamedTuple):
     """What a step needs that is not in the table."""
 
-    device_scale: View | None = None
-    device_found: View | None = None
+    on_device: Mapping[str, View] = {}  # "grad_scale" and "found_inf", if they are
     serial: bool = False  # no threads may be started
     streams: tuple[int, ...] = ()  # of the arrays on a GPU. The step runs on the first
     unordered: tuple[object, ...] = ()  # those of them that name no stream, and may not be ready
@@ -67,9 +66,7 @@ class Target(abc.ABC):
         """Take on a plan. Returns the cell of a `Lazy` that runs its small steps, or 0."""
 
     @abc.abstractmethod
-    def run(
-        self, plan: Plan, ticket: int, request: Request, on_overflow: Alarm
-    ) -> StepResult | None:
+    def run(self, plan: Plan, ticket: int, request: Request, alarm: Alarm) -> StepResult | None:
         """Measure, decide and update: whole, or not at all. None if the ticket is stale."""
 
     def upload(self, array: Array) -> View:
@@ -80,12 +77,12 @@ class Target(abc.ABC):
         return view
 
 
-def outcome(plan: Plan, on_overflow: Alarm) -> StepResult:
+def outcome(plan: Plan, alarm: Alarm) -> StepResult:
     """The result of a step that has run on the host."""
     verdict = plan.verdict
     if plan.table.measure < NORM:
         return SKIPPED if verdict.skipped else TAKEN
     result = StepResult(bool(verdict.skipped), norm := verdict.norm)
-    if on_overflow and not math.isfinite(norm):
-        on_overflow()
+    if alarm and not math.isfinite(norm):
+        alarm()
     return result

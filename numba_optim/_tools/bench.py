@@ -10,17 +10,11 @@ import numpy as np
 
 from .._algorithms import Adam, AdamW, RAdam, TransformersAdamW
 from .._kernels.formats import dtype_named
-from .._optimizer import Optimizer
 from .placing import placer
 from .reference import LIMITS, Reference, reals, relative_error
 
 Report = dict[str, Any]
-OPTIMIZERS: dict[str, Any] = {
-    "adam": Adam,
-    "adamw": AdamW,
-    "radam": RAdam,
-    "transformers_adamw": TransformersAdamW,
-}
+OPTIMIZERS = {"adam": Adam, "adamw": AdamW, "radam": RAdam, "transformers_adamw": TransformersAdamW}
 VERIFIED_STEPS = 8  # RAdam changes its rule at the sixth
 
 
@@ -29,11 +23,8 @@ def _options(arguments: argparse.Namespace) -> dict[str, Any]:
         raise ValueError("--no-correct-bias needs --optimizer transformers_adamw")
     if not arguments.amp and (arguments.found_inf or arguments.scale is not None):
         raise ValueError("--scale and --found-inf need --amp")
-    options = {
-        "lr": arguments.lr,
-        "betas": (arguments.beta1, arguments.beta2),
-        "eps": arguments.eps,
-    }
+    betas = arguments.beta1, arguments.beta2
+    options = {"lr": arguments.lr, "betas": betas, "eps": arguments.eps}
     if arguments.weight_decay is not None:
         options["weight_decay"] = arguments.weight_decay
     if arguments.no_correct_bias:
@@ -45,11 +36,8 @@ def run(arguments: argparse.Namespace) -> Report:
     options = _options(arguments)
     if arguments.threads:
         numba.set_num_threads(arguments.threads)
-    place, dtype, random = (
-        placer(arguments.target),
-        dtype_named(arguments.dtype),
-        np.random.default_rng(0),
-    )
+    place, dtype = placer(arguments.target), dtype_named(arguments.dtype)
+    random = np.random.default_rng(0)
     scale = 1024.0 if arguments.scale is None else arguments.scale
     if not 0 < scale <= float(np.finfo(np.float16 if dtype == np.float16 else np.float32).max):
         raise ValueError(f"--scale is {scale}; it must be positive, and fit in {dtype}")
@@ -58,7 +46,7 @@ def run(arguments: argparse.Namespace) -> Report:
     start = (random.uniform(-1, 1, arguments.dims) * arguments.lr).astype(dtype)
     gradients = [(random.uniform(-1, 1, arguments.dims) * scale).astype(dtype) for _ in range(2)]
     param, placed = place(start), [place(gradient) for gradient in gradients]
-    opt: Optimizer = OPTIMIZERS[arguments.optimizer](param, target=arguments.target, **options)
+    opt = OPTIMIZERS[arguments.optimizer](param, target=arguments.target, **options)
     state = opt.state["param"]
     reference = Reference(type(opt).__name__, dict(opt.param_groups[0]), start)
 
@@ -81,21 +69,14 @@ def run(arguments: argparse.Namespace) -> Report:
     taken = [wide[0]] + [wide[number % 2] for number in range(VERIFIED_STEPS - 1)]
     for gradient in taken:
         reference.step(gradient)
-    p, m, v = reference.p, reference.m, reference.v
-    errors = {
-        # Rounding a 16-bit parameter is no error of the update, which its master copy holds.
-        "update": relative_error(
-            reals(state.get("master", param)) - reals(start), p - reals(start)
-        ),
-        "param": relative_error(reals(param), reals(p.astype(dtype))),
-        "exp_avg": relative_error(reals(state["exp_avg"]), m),
-        "exp_avg_sq": relative_error(reals(state["exp_avg_sq"]), v),
-    }
+    # Rounding a 16-bit parameter is no error of the update, which its master copy holds.
+    precise = state.get("master", param)
+    update, m, v = reference.errors(precise, state["exp_avg"], state["exp_avg_sq"])
+    stored = relative_error(reals(param), reals(reference.p.astype(dtype)))
+    errors = {"update": update, "param": stored, "exp_avg": m, "exp_avg_sq": v}
 
-    rounds = min(arguments.iterations, 5)
-    step = statistics.median(
-        timed(len(part)) for part in np.array_split(range(arguments.iterations), rounds)
-    )
+    rounds = np.array_split(range(arguments.iterations), min(arguments.iterations, 5))
+    step = statistics.median(timed(len(part)) for part in rounds)
     state_bytes = sum(array.nbytes for entry, array in state.items() if entry != "step")
     traffic = 0 if arguments.found_inf else 3 * start.nbytes + 2 * state_bytes
     return {
@@ -112,3 +93,16 @@ def run(arguments: argparse.Namespace) -> Report:
         "limit": LIMITS[arguments.dtype],
         "passed": all(error <= LIMITS[arguments.dtype] for error in errors.values()),
     }
+
+
+def as_text(report: Report) -> str:
+    shape, limit = "x".join(map(str, report["dims"])), report["limit"]
+    lines = [
+        f"{report['optimizer']} on {report['target']}: {shape} {report['dtype']}",
+        f"first call  {report['first_call_s']:.3f} s",
+        f"step        {report['step_s'] * 1e6:.1f} us over {report['iterations']} iterations",
+        f"bandwidth   {report['gb_per_s']:.1f} GB/s",
+        *(f"error in {name:<11}{e:.2e}, limit {limit:.0e}" for name, e in report["errors"].items()),
+        "verified" if report["passed"] else "FAILED: the step does not match the reference",
+    ]
+    return "\n".join(lines)

@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import numba
 import numpy as np
 
-from .. import __version__, _targets, functional, schedules
+from .. import __version__, _targets, functional
 from .._algorithms import Adam, AdamW, RAdam, TransformersAdamW
 from .._base.arrays import Array
 from .._gradients import Patch, SparseRows
-from .._kernels.formats import dtype_named
+from .._kernels.formats import COMPLEX_PARTS, dtype_named
 from .._native.compiling import processor
 from .._optimizer import Optimizer
+from ..schedules import cosine
 from .placing import Place, library_placer, placer
 from .reference import LIMITS, Reference, reals, relative_error
 from .speed import timings
@@ -33,15 +34,14 @@ class Case(NamedTuple):
 
 
 ROUGH = {"master_weights": False, "state_dtype": "bfloat16", "stochastic_rounding": True}
+BY_COLUMN = {"lr_scale": np.linspace(0, 2, SHAPE[1]), "frozen": np.arange(SHAPE[1]) % 3 == 0}
+MODULUS = {"complex_moment": "modulus", "max_abs": 0.9}
 CASES = {
     **{cls.__name__: Case(cls) for cls in (Adam, AdamW, RAdam, TransformersAdamW)},
-    **{dtype: Case(dtype=dtype) for dtype in ("float64", "float16", "bfloat16")},
-    "complex64": Case(dtype="complex64", limit=LIMITS["float32"]),
-    "complex128, conjugate_grad": Case(AdamW, "complex128", {"conjugate_grad": True}, limit=1e-10),
+    **{dtype: Case(dtype=dtype) for dtype in ("float64", "float16", "bfloat16", "complex64")},
+    "complex128, conjugate_grad": Case(AdamW, "complex128", {"conjugate_grad": True}),
     "amsgrad, maximize": Case(options={"amsgrad": True, "maximize": True, "betas": (0.5, 0.6)}),
-    "schedule, raw eps": Case(
-        options={"lr": schedules.cosine(0.3, steps=9), "eps_placement": "raw"}
-    ),
+    "schedule, raw eps": Case(options={"lr": cosine(0.3, steps=9), "eps_placement": "raw"}),
     "bounds": Case(options={"bounds": (-np.linspace(0.2, 1, SHAPE[1]), 0.5)}),
     "max_grad_norm, max_grad_value": Case(options={"max_grad_norm": 9.0, "max_grad_value": 0.1}),
     "max_group_norm": Case(options={"max_group_norm": 9.0}),
@@ -54,16 +54,8 @@ CASES = {
     "nesterov, average": Case(options={"nesterov": True, "average": 0.7}),
     "packed state": Case(options={"state_dtype": "packed"}, limit=0.1),
     "patches": Case(gradients="patches"),
-    "lr_scale and frozen arrays, max_abs": Case(
-        options={
-            "lr_scale": np.linspace(0, 2, SHAPE[1]),
-            "frozen": np.arange(SHAPE[1]) % 3 == 0,
-            "max_abs": 0.9,
-        }
-    ),
-    "complex_moment, max_abs": Case(
-        AdamW, "complex64", {"complex_moment": "modulus", "max_abs": 0.9}, limit=LIMITS["float32"]
-    ),
+    "lr_scale and frozen arrays, max_abs": Case(options={**BY_COLUMN, "max_abs": 0.9}),
+    "complex_moment, max_abs": Case(AdamW, "complex64", MODULUS),
     "sparse rows": Case(gradients="sparse"),
     "NumPy arrays": Case(gradients="on the host"),
     **{f"{library} arrays": Case(gradients=library) for library in LIBRARIES},
@@ -72,20 +64,11 @@ CASES = {
 
 def _noise(dtype: str, seed: int) -> Array:
     real, imaginary = np.random.default_rng(seed).uniform(-1, 1, (2, *SHAPE))
-    return np.asarray(real + 1j * imaginary if "complex" in dtype else real).astype(
-        dtype_named(dtype)
-    )
+    return np.array(real + 1j * imaginary if "complex" in dtype else real, dtype_named(dtype))
 
 
-def _host(array: Any) -> Array:
-    return np.asarray(
-        array.cpu() if hasattr(array, "cpu") else getattr(array, "get", lambda: array)()
-    )
-
-
-def _largest_error(start: Array, param: object, moments: list[Any], reference: Reference) -> float:
-    found = [reals(_host(param)) - reals(start), *map(reals, moments)]
-    return max(map(relative_error, found, (reference.p - reals(start), reference.m, reference.v)))
+def _host(array: Any) -> object:
+    return array.cpu() if hasattr(array, "cpu") else array.get() if hasattr(array, "get") else array
 
 
 def _error(case: Case, target: str, place: Place) -> float:
@@ -111,9 +94,7 @@ def _error(case: Case, target: str, place: Place) -> float:
             opt.step(give(np.where(gradient == gradient.max(), np.float32(np.inf), gradient)))
             opt.step(give(gradient * 64), grad_scale=scale, found_inf=no)
         else:
-            opt.step(
-                give(np.asfortranarray(gradient) if case.gradients == "transposed" else gradient)
-            )
+            opt.step(give(gradient.copy("F" if case.gradients == "transposed" else "C")))
         wide = gradient[rows].astype(complex if gradient.dtype.kind == "c" else float)
         reference.step(wide * min(1, most / (float(np.linalg.norm(wide)) + 1e-6)), rows)
     state = opt.state["param"]
@@ -121,7 +102,7 @@ def _error(case: Case, target: str, place: Place) -> float:
         return math.inf
     if opt.steps != STEPS:
         return math.inf
-    return _largest_error(start, opt.params, [state["exp_avg"], state["exp_avg_sq"]], reference)
+    return max(reference.errors(_host(opt.params), state["exp_avg"], state["exp_avg_sq"]))
 
 
 def _functional_error(target: str, place: Place) -> float:
@@ -131,10 +112,8 @@ def _functional_error(target: str, place: Place) -> float:
     functional.adamw_step(p, place(gradient), m, v, 1, 0.1, out=tuple(out), half_out=half)
     reference = Reference("AdamW", AdamW(np.zeros(1), 0.1, target="cpu").param_groups[0], start)
     reference.step(gradient)
-    copied = np.array_equal(half, np.asarray(out[0]).astype(np.float16)) and np.array_equal(
-        p, start
-    )
-    return _largest_error(start, out[0], out[1:], reference) if copied else math.inf
+    copied = np.array_equal(half, np.asarray(out[0], np.float16)) and np.array_equal(p, start)
+    return max(reference.errors(*out)) if copied else math.inf
 
 
 def _verdict(name: str, limit: float, measure: Callable[..., float], *arguments: object) -> Report:
@@ -157,7 +136,8 @@ def _checks(target: str, only: str) -> Iterator[Report]:
         if place is None:
             yield {"name": name, "result": "not run", "detail": "not installed for this device"}
         else:
-            yield _verdict(name, case.limit or LIMITS[case.dtype], _error, case, target, place)
+            limit = case.limit or LIMITS[COMPLEX_PARTS.get(case.dtype, case.dtype)]
+            yield _verdict(name, limit, _error, case, target, place)
     if only in (name := "functional, out, half_out"):
         yield _verdict(name, LIMITS["float32"], _functional_error, target, own)
 

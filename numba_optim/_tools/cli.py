@@ -3,10 +3,9 @@
 import argparse
 import importlib.util
 import json
-import math
 import platform
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import metadata
 
 import numba
@@ -37,15 +36,17 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m numba_optim")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="print versions, threads, and which targets can run")
-    timing = commands.add_parser(
-        "bench",
-        help="time a step, and verify it against a float64 reference",
-        formatter_class=argparse.ArgumentDefaultsHelpFormatter,
-        allow_abbrev=False,
-    )
-    add = timing.add_argument
+
+    def command(name: str, summary: str) -> Callable[..., object]:
+        style = argparse.ArgumentDefaultsHelpFormatter
+        own = commands.add_parser(name, help=summary, formatter_class=style, allow_abbrev=False)
+        add = own.add_argument
+        add("--target", choices=("auto", *_targets.NAMES), default="auto", help="where it runs")
+        add("--json", action="store_true", help="print one JSON object")
+        return add
+
+    add = command("bench", "time a step, and verify it against a float64 reference")
     add("--optimizer", choices=list(bench.OPTIMIZERS), default="adamw", help="the algorithm")
-    add("--target", choices=("auto", *_targets.NAMES), default="auto", help="where it runs")
     add("--dims", type=_dims, default="1024x1024", help="the parameter's shape")
     add("--dtype", choices=FLOATS, default="float32", help="of the parameter and its gradient")
     add("--lr", type=float, default=1e-3, help="learning rate")
@@ -59,24 +60,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--found-inf", action="store_true", help="with --amp, report an overflow at each step")
     add("--iterations", type=_positive, default=100, help="timed steps")
     add("--threads", type=_positive, help="the most CPU threads to use; None means all")
-    add("--json", action="store_true", help="print one JSON object")
-    add = commands.add_parser(
-        "check",
-        help="verify every algorithm, dtype and feature on a target, then time it",
-        formatter_class=argparse.ArgumentDefaultsHelpFormatter,
-        allow_abbrev=False,
-    ).add_argument
-    add("--target", choices=("auto", *_targets.NAMES), default="auto", help="where it runs")
-    add(
-        "--only",
-        default="",
-        metavar="WORD",
-        help="run the checks with this in their name, and no timing",
-    )
-    add(
-        "--elements", type=_positive, help="in the large array; None means 2^28 on a GPU, else 2^24"
-    )
-    add("--json", action="store_true", help="print one JSON object")
+    add = command("check", "verify every algorithm, dtype and feature on a target, then time it")
+    add("--only", default="", metavar="WORD", help="run the checks with it in their name, untimed")
+    add("--elements", type=_positive, help="in the large array; None means 2^24, or 2^28 on a GPU")
     return parser
 
 
@@ -112,17 +98,6 @@ def _rocm_cupy_versions() -> list[str]:
     return [metadata.version(name) for name in names if "rocm" in name or name.startswith("amd")]
 
 
-def _print_report(report: bench.Report) -> None:
-    shape = "x".join(map(str, report["dims"]))
-    print(f"{report['optimizer']} on {report['target']}: {shape} {report['dtype']}")
-    print(f"first call  {report['first_call_s']:.3f} s")
-    print(f"step        {report['step_s'] * 1e6:.1f} us over {report['iterations']} iterations")
-    print(f"bandwidth   {report['gb_per_s']:.1f} GB/s")
-    for name, error in report["errors"].items():
-        print(f"error in {name:<11}{error:.2e}, limit {report['limit']:.0e}")
-    print("verified" if report["passed"] else "FAILED: the step does not match the reference")
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     """Exit with 0 for success, 1 for a wrong result and 2 for a request that cannot be met."""
     parser = _parser()
@@ -133,15 +108,13 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 0
         if arguments.command == "check":
             report = check.run(arguments.target, arguments.only, arguments.elements)
-            print(json.dumps(report) if arguments.json else check.as_text(report))
-            return 0 if report["passed"] else 1
-        report = bench.run(arguments)
+        else:
+            report = bench.run(arguments)
     except (TargetUnavailableError, ValueError, MemoryError) as error:
         print(f"{parser.prog}: {error}", file=sys.stderr)
         return 2
-    if arguments.json:
-        errors = {name: e if math.isfinite(e) else None for name, e in report["errors"].items()}
-        print(json.dumps({**report, "errors": errors}))
+    if arguments.json:  # in which there is no infinity
+        print(json.dumps(json.loads(json.dumps(report), parse_constant=lambda _: None)))
     else:
-        _print_report(report)
+        print((check if arguments.command == "check" else bench).as_text(report))
     return 0 if report["passed"] else 1

@@ -31,12 +31,9 @@ class Limits(NamedTuple):
     """What holds one array of x back."""
 
     label: str
-    frozen: Array | None
-    low: Array | None
-    high: Array | None
-    max_abs: Any
-    maximize: bool
-    conjugate: bool
+    options: dict[str, Any]
+    low: Array | None = None
+    high: Array | None = None
 
 
 def _is_vector(value: object) -> bool:
@@ -85,29 +82,19 @@ class Problem:
         self._limits = []
         for leaf, x in zip(leaves, map(np.asarray, self._x), strict=True):
             group, label = groups[leaf.name], f"parameter {leaf.name!r}"
-            low, high = (
-                round_inward(group["bounds"], x.dtype, label) if group["bounds"] else (None, None)
-            )
-            frozen = None if group["frozen"] is False else np.asarray(group["frozen"])
-            self._limits.append(
-                Limits(
-                    label,
-                    frozen,
-                    low,
-                    high,
-                    group["max_abs"],
-                    group["maximize"],
-                    group["conjugate_grad"],
+            sides = round_inward(group["bounds"], x.dtype, label) if group["bounds"] else []
+            self._limits.append(Limits(label, dict(group), *sides))
+            if sides:
+                np.copyto(
+                    x,
+                    np.clip(x, sides[0], sides[1]),
+                    "unsafe",
+                    where=np.logical_not(group["frozen"]),
                 )
-            )
-            if group["bounds"]:
-                np.copyto(x, np.clip(x, low, high), "unsafe", where=np.logical_not(group["frozen"]))
 
-    def _resumed(
-        self, earlier: Optimizer, options: dict[str, Any], leaves: list[Node]
-    ) -> Optimizer:
+    def _resumed(self, old: Optimizer, options: dict[str, Any], leaves: list[Node]) -> Optimizer:
         """A copy, so that one result can be resumed more than once."""
-        bounds, resumed = options.pop("bounds"), copy.deepcopy(earlier)
+        bounds, resumed = options.pop("bounds"), copy.deepcopy(old)
         if options or isinstance(bounds, Mapping):
             raise TypeError(
                 f"{next(iter(options), 'bounds')} cannot be passed with an optimizer that goes on "
@@ -129,15 +116,12 @@ class Problem:
         """A group may name an array of x0, of which the optimizer only sees the copy."""
         copies = {id(leaf.value): x for leaf, x in zip(leaves, self._x, strict=True)}
         root = outline(plain(groups))
-        return rebuild(
-            root,
-            [
-                copies.get(id(leaf.value), leaf.value)
-                if leaf.name.split("/")[1:2] == ["params"]
-                else leaf.value
-                for leaf in root.leaves()
-            ],
-        )
+
+        def renamed(leaf: Node) -> object:
+            is_member = leaf.name.split("/")[1:2] == ["params"]
+            return copies.get(id(leaf.value), leaf.value) if is_member else leaf.value
+
+        return rebuild(root, map(renamed, root.leaves()))
 
     def as_tree(self, leaves: list[Any]) -> Any:
         return leaves[0] if self._root.children is None else rebuild(self._root, leaves)
@@ -159,25 +143,21 @@ class Problem:
         for leaf, array, limits in zip(leaves, x, self._limits, strict=True):
             jac.append(dense := None if leaf is None else _dense(leaf, array, limits.label))
             if dense is not None:
-                dense = (
-                    dense
-                    if limits.frozen is None
-                    else np.where(limits.frozen, np.zeros_like(dense), dense)
-                )
+                if (frozen := limits.options["frozen"]) is not False:
+                    dense = np.where(frozen, np.zeros_like(dense), dense)
                 squares += _squares(dense)
             free.append(dense)
             size += _squares(array)
         if all(each is None for each in jac):
             raise ValueError("jac gave None for every parameter; it must return the gradient")
         # A sum of squares can overflow though its terms are finite.
-        finite = math.isfinite(squares + size) or all(
-            np.isfinite(a).all() for a in (*x, *free) if a is not None
-        )
+        arrays = (array for array in (*x, *free) if array is not None)
+        finite = math.isfinite(squares + size) or all(np.isfinite(a).all() for a in arrays)
         return Point(x, value, jac, free, math.sqrt(squares), finite and math.isfinite(value))
 
     def is_worse(self, loss: float, than: float) -> bool:
         """A problem that maximizes in some groups only has no worse."""
-        directions = {limits.maximize for limits in self._limits}
+        directions = {limits.options["maximize"] for limits in self._limits}
         return len(directions) == 1 and (loss < than if directions.pop() else loss > than)
 
     def projected_gradient(self, point: Point) -> float:
@@ -187,10 +167,10 @@ class Problem:
             if gradient is None or gradient.size == 0:
                 continue
             x = np.asarray(given, complex if given.dtype.kind == "c" else float)
-            move = np.asarray(gradient, x.dtype) * (1.0 if limits.maximize else -1.0)
-            if limits.max_abs is not None:
-                move = move.conj() if limits.conjugate else move
-                reach = np.maximum(np.abs(x + move) / limits.max_abs, 1.0)
+            move = np.asarray(gradient, x.dtype) * (1.0 if limits.options["maximize"] else -1.0)
+            if (most := limits.options["max_abs"]) is not None:
+                move = move.conj() if limits.options["conjugate_grad"] else move
+                reach = np.maximum(np.abs(x + move) / most, 1.0)
                 move = np.where((reach > 1) & (move != 0), (x + move) / reach - x, move)
             if limits.low is not None:
                 move = np.maximum(move, np.minimum(limits.low - x, 0))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,7 @@ class Reference:
 
     def __init__(self, name: str, options: Mapping[str, Any], start: object) -> None:
         self._name, self._options, self.t = name, options, 0
-        self.p = reals(start)
+        self.p, self._start = reals(start), reals(start)
         self.m, self.v, self._peak, self.average = (np.zeros_like(self.p) for _ in range(4))
 
     def step(self, gradient: Array, part: Any = ...) -> None:
@@ -35,9 +36,7 @@ class Reference:
         scale, frozen = (np.asarray(option(name)) for name in ("lr_scale", "frozen"))
         lr = (lr(self.t) if callable(lr) else lr) * scale
         before = [array.copy() for array in (self.p, self.m, self.v)]
-        (beta1, beta2), eps, decay = (
-            self._options[key] for key in ("betas", "eps", "weight_decay")
-        )
+        (beta1, beta2), eps, decay = itemgetter("betas", "eps", "weight_decay")(self._options)
         self.t = t = self.t + 1
         limit = option("max_grad_value") or math.inf
         g = np.clip(reals(gradient.conj() if option("conjugate_grad") else gradient), -limit, limit)
@@ -65,15 +64,18 @@ class Reference:
         keep = 1 - lr * decay
         p = keep * (p - move) if name == "TransformersAdamW" else keep * p - move
         if most := option("max_abs"):
-            size = (
-                np.linalg.norm(p, axis=-1, keepdims=True) if gradient.dtype.kind == "c" else abs(p)
-            )
+            size = np.hypot(p[..., :1], p[..., 1:]) if gradient.dtype.kind == "c" else abs(p)
             p = p / np.maximum(size / most, 1)
         self.p[part] = np.clip(p, *option("bounds")) if option("bounds") else p  # type: ignore[misc]
         for array, old in zip((self.p, self.m, self.v), before, strict=True):
             np.copyto(array, old, where=frozen)
         held = (option("average") or 0) * (t > 1)
         self.average = held * self.average + (1 - held) * self.p
+
+    def errors(self, p: object, m: object, v: object) -> list[float]:
+        """In how far the parameter has moved, and in the two moments."""
+        found = reals(p) - self._start, reals(m), reals(v)
+        return list(map(relative_error, found, (self.p - self._start, self.m, self.v)))
 
 
 def relative_error(found: Array, expected: Array) -> float:

@@ -12,19 +12,15 @@ from .._model.bounds import unit_of
 
 def _is_pair(value: Any, through_scipy: bool) -> bool:
     sized = isinstance(value, Sequence) or (isinstance(value, np.ndarray) and value.ndim > 0)
-    return (
-        sized
-        and len(value) == 2
-        and all(np.size(s) == 1 if through_scipy else np.ndim(s) == 0 for s in value)
-    )
+    pair = sized and len(value) == 2
+    return pair and all(np.size(s) == 1 if through_scipy else np.ndim(s) == 0 for s in value)
 
 
 def as_low_high(bounds: Any, x: list[Array], through_scipy: bool) -> Any:
     """Any form of `bounds`, as one that the optimizers take. SciPy's callers mean L-BFGS-B's."""
     bounds = list(bounds) if isinstance(bounds, Iterator) else bounds
-    if not isinstance(bounds, Sequence | np.ndarray) or not all(
-        _is_pair(b, through_scipy) for b in bounds
-    ):
+    listed = isinstance(bounds, Sequence | np.ndarray)
+    if not (listed and all(_is_pair(each, through_scipy) for each in bounds)):
         return bounds
     shape, size = x[0].shape, x[0].size if len(x) == 1 else None
     if isinstance(bounds, tuple) and len(bounds) == 2 and not (through_scipy and size == 2):

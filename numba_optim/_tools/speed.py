@@ -1,8 +1,8 @@
 """The timings of `check`: a float32 AdamW step beside a plain copy, and beside torch's."""
 
 import functools
-import importlib
 import statistics
+import sys
 from collections.abc import Callable
 from time import perf_counter
 from typing import Any
@@ -20,17 +20,12 @@ STEP_BYTES, COPY_BYTES = 28, 8  # for each element
 def timings(target: str, elements: int) -> list[dict[str, Any]]:
     small = max(1, elements // 2**12)
     works = {f"1 x {elements:,}": [elements], f"{ARRAYS} x {small:,}": [small] * ARRAYS}
-    return [
-        {
-            "work": work,
-            "who": who,
-            "seconds": seconds,
-            "gb_per_s": traffic * sum(sizes) / seconds / 1e9,
-        }
-        for work, sizes in works.items()
-        for who, seconds in _race(target, sizes).items()
-        for traffic in [COPY_BYTES if who == "copy" else STEP_BYTES]
-    ]
+    results = []
+    for work, sizes in works.items():
+        for who, seconds in _race(target, sizes).items():
+            rate = (COPY_BYTES if who == "copy" else STEP_BYTES) * sum(sizes) / seconds / 1e9
+            results.append({"work": work, "who": who, "seconds": seconds, "gb_per_s": rate})
+    return results
 
 
 def _race(target: str, sizes: list[int]) -> dict[str, float]:
@@ -50,9 +45,7 @@ def _race(target: str, sizes: list[int]) -> dict[str, float]:
         tensors = arrays(as_tensor)
         for tensor, gradient in zip(tensors, arrays(as_tensor), strict=True):
             tensor.grad = gradient
-        steps["torch fused"] = (
-            importlib.import_module("torch").optim.AdamW(tensors, fused=True).step
-        )
+        steps["torch fused"] = sys.modules["torch"].optim.AdamW(tensors, fused=True).step
 
     def timed(step: Callable[[], object], count: int) -> float:
         finish()
@@ -63,8 +56,6 @@ def _race(target: str, sizes: list[int]) -> dict[str, float]:
         return (perf_counter() - began) / count
 
     # The first call compiles.
-    counts = {
-        who: 1 + int(SECONDS / min(timed(step, 1), timed(step, 1))) for who, step in steps.items()
-    }
+    counts = {who: 1 + int(SECONDS / min(timed(f, 1), timed(f, 1))) for who, f in steps.items()}
     rounds = [{who: timed(step, counts[who]) for who, step in steps.items()} for _ in range(ROUNDS)]
     return {who: statistics.median(each[who] for each in rounds) for who in steps}

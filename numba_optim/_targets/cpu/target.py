@@ -51,10 +51,8 @@ class Cpu(Target):
         plan.table.decide = sequence.decider(plan.rule).cell
         return sequence.serial.cell
 
-    def run(
-        self, plan: Plan, ticket: int, request: Request, on_overflow: Alarm
-    ) -> StepResult | None:
-        return outcome(plan, on_overflow) if self._pass(plan, ticket, 0, request.serial) else None
+    def run(self, plan: Plan, ticket: int, request: Request, alarm: Alarm) -> StepResult | None:
+        return outcome(plan, alarm) if self._pass(plan, ticket, 0, request.serial) else None
 
     def prepare(self, plan: Plan, ticket: int) -> None:
         """The three parts of `run`, of which only this one can fail."""

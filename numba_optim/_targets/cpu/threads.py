@@ -103,9 +103,8 @@ class Chooser:
             del samples[:-SAMPLES]
             if self.threaded and self._serial_time:
                 # Medians miss the rare long stall behind a busy core, so keep an account too.
-                self._credit = min(
-                    self._credit + self._serial_time - step, PATIENCE * self._serial_time
-                )
+                saving = self._serial_time - step
+                self._credit = min(self._credit + saving, PATIENCE * self._serial_time)
                 if self._credit < -SAMPLES * self._serial_time:
                     self._settle(threaded=False, loss=-self._credit)
                     return

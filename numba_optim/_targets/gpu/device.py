@@ -89,13 +89,11 @@ class Device:
         """The handle of a kernel of `kernels`, which is compiled once for each architecture."""
         key, vendor = (source.__name__, *(getattr(s, "__name__", s) for s in settings)), self.vendor
         if key not in self._kernels:
+            dialect, number = Dialect(vendor.api, vendor.native_float16), self.number
             with uninterrupted(), global_compiler_lock:
-                dialect = Dialect(vendor.api, vendor.native_float16)
-                built_by = vendor.toolchain(), vendor.architecture(self.number)
+                built_by = vendor.toolchain(), vendor.architecture(number)
                 name = f"{vendor.name}_{digest(key, built_by)}"
-                code, entry = cached(
-                    name, lambda: vendor.build(source(dialect, *settings), self.number)
-                )
+                code, entry = cached(name, lambda: vendor.build(source(dialect, *settings), number))
                 with vendor.current(self.context):
                     module = vendor.ask("load_module", code)
                     self._kernels[key] = vendor.ask("find_function", module, entry.encode())
@@ -126,15 +124,10 @@ class Device:
     def event(self) -> Owned:
         return self._acquire("new_event", "destroy_event", 2)  # without timing
 
-    def script(self, ticket_address: int, calls: list[Call]) -> bytes:
+    def script(self, ticket: int, calls: list[Call]) -> bytes:
+        """`ticket` is the address of the table's ticket."""
         address = self.vendor.address
-        head = (
-            ticket_address,
-            address("get_current"),
-            address("set_current"),
-            self.context,
-            len(calls),
-        )
+        head = ticket, address("get_current"), address("set_current"), self.context, len(calls)
         return b"".join([_pack(*each, *_PADDING[len(each)]) for each in (head, *calls)])
 
     def play(self, script: bytes, ticket: int) -> bool:

@@ -10,7 +10,7 @@ from numba import float64, int64
 
 from ..._kernels import decide
 from ..._kernels.element import make_measure, make_turn, make_update
-from ..._kernels.jit import jitable, rename
+from ..._kernels.jit import jitable, least, rename
 from ..._kernels.lanes import lane_sum
 from ..._kernels.memory import At, Machine
 from ..._kernels.operands import COUNT, NUMBER
@@ -44,10 +44,8 @@ member_at = accessor(Member)
 
 def _machines(dialect: Dialect, variant: Variant) -> tuple[Machine, Machine]:
     """For 128 bits at a time, and for one element at any address that a strided row may have."""
-    aligned = not variant.features & STRIDED
-    narrow = Machine(
-        1, variant.parts, masked=False, aligned=aligned, native_float16=dialect.native_float16
-    )
+    aligned, half = not variant.features & STRIDED, dialect.native_float16
+    narrow = Machine(1, variant.parts, masked=False, aligned=aligned, native_float16=half)
     return narrow._replace(elements=LANES // variant.parts), narrow
 
 
@@ -88,7 +86,7 @@ def update_source(dialect: Dialect, variant: Variant) -> Source:
             return
         row, chunk = _find_chunk(table, members, count, int64(api.blockIdx.x))
         turn, start = turn_of(table, row), chunk * row.chunk
-        stop = start + row.chunk if start + row.chunk < row.size else row.size
+        stop = least(start + row.chunk, row.size)
         if strided:
             index = start + thread
             while index < stop:
@@ -119,8 +117,7 @@ def measure_source(dialect: Dialect, variant: Variant, norm: bool) -> Source:
         table, thread = table_at(address), int64(api.threadIdx.x)
         row, chunk = _find_chunk(table, members, count, int64(api.blockIdx.x))
         unscale, aligned, start = 1.0 / _grad_scale(table), _aligned(row), chunk * row.chunk
-        stop = start + row.chunk if start + row.chunk < row.size else row.size
-        addresses = all_of(row.addresses)
+        stop, addresses = least(start + row.chunk, row.size), all_of(row.addresses)
         squares, index = 0.0, start + width * thread
         while index < stop:
             if not strided and aligned and index + width <= stop:

@@ -89,10 +89,8 @@ class Memory:
             self._scatter(view, raw)
 
     def _scatter(self, view: View, raw: Array) -> None:
-        offsets, device = np.zeros((), np.int64), self._device
-        for length, stride in zip(view.shape, view.strides, strict=True):
-            offsets = np.add.outer(offsets, np.arange(length) * stride)
-        both = np.concatenate([offsets.ravel().view(BYTE), raw])
+        offsets, device = view.offsets(), self._device
+        both = np.concatenate([offsets.view(BYTE), raw])
         staged, stream = device.allocate(both.size), view.stream or 0
         self._copy("to_device", staged.address, host_view(both).address, both.size, view)
         addresses = view.address, staged.address, staged.address + offsets.nbytes

@@ -33,11 +33,8 @@ class Flight:
     """One step that the device may not have reached yet."""
 
     def __init__(self, event: Owned, slab: Slab, size: int) -> None:
-        self.event, self.slab = event, slab
-        self.pinned, self.address = (
-            slab.memory[slab.used : slab.used + size],
-            slab.address + slab.used,
-        )
+        self.event, self.slab, self.address = event, slab, slab.address + slab.used
+        self.pinned = slab.memory[slab.used : slab.used + size]
         self.report: Report | None = None
         self.exports: list[object] = []
 
@@ -45,9 +42,9 @@ class Flight:
 class Report:
     """The outcome of a step that the device decides. Calling it waits for that step."""
 
-    def __init__(self, queue: "Queue", flight: Flight, norm: bool, on_overflow: Alarm) -> None:
+    def __init__(self, queue: "Queue", flight: Flight, norm: bool, alarm: Alarm) -> None:
         self._waiting: tuple[Queue, Flight] | None = queue, flight
-        self._norm, self._on_overflow = norm, on_overflow
+        self._norm, self._alarm = norm, alarm
         self._outcome: Outcome = (False, None)
 
     def __call__(self) -> Outcome:
@@ -59,12 +56,10 @@ class Report:
         return self._outcome
 
     def collect(self, verdict: Verdict) -> None:
-        self._outcome, self._waiting = (
-            (bool(verdict.skipped), verdict.norm if self._norm else None),
-            None,
-        )
-        if self._norm and self._on_overflow and not math.isfinite(verdict.norm):
-            self._on_overflow()
+        self._outcome = bool(verdict.skipped), verdict.norm if self._norm else None
+        self._waiting = None
+        if self._norm and self._alarm and not math.isfinite(verdict.norm):
+            self._alarm()
 
 
 class Queue:
@@ -93,8 +88,8 @@ class Queue:
                 self._events.append(flight.event)
 
     def land_finished(self) -> None:
-        query = self._vendor.function("query")
-        while self._flying and (status := query(self._flying[0].event.handle)) != NOT_READY:
+        flying, attempt = self._flying, self._vendor.attempt
+        while flying and (status := attempt("query", flying[0].event.handle)) != NOT_READY:
             self._vendor.check(status, "an earlier step")
             self._land_first()
 
@@ -106,9 +101,8 @@ class Queue:
             slabs[-1].used = 0
         if not slabs or slabs[-1].used + size > slabs[-1].memory.size:
             self._next_slab(size)
-        flight = Flight(
-            self._events.pop() if self._events else self._device.event(), slabs[-1], size
-        )
+        event = self._events.pop() if self._events else self._device.event()
+        flight = Flight(event, slabs[-1], size)
         flight.slab.used += size
         flight.slab.flights += 1
         self._flying.append(flight)

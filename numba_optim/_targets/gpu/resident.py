@@ -4,17 +4,16 @@ import ctypes
 
 import numpy as np
 
+from ..._base.arrays import host_view
 from ..._kernels.table import FORMAT_WORDS, NORM, NOTHING, Row, Table
 from ..._kernels.variant import Variant
 from ..._plan.plan import Plan
-from . import kernels
 from .device import Device, Launch
-from .kernels import Member
+from .kernels import Member, decide_source, measure_source, update_source
 
 ROW_WORDS, MEMBER_WORDS = (ctypes.sizeof(kind) // 8 for kind in (Row, Member))
-SIZE, CHUNK, ON_HOST, COMPACT = (
-    getattr(Row, f).offset // 8 for f in ("size", "chunk", "on_host", "compact")
-)
+_HEAD = "size", "chunk", "on_host", "compact"
+SIZE, CHUNK, ON_HOST, COMPACT = (getattr(Row, field).offset // 8 for field in _HEAD)
 
 
 class Resident:
@@ -32,6 +31,7 @@ class Resident:
         self._heads = self._host[first_row:][: rows * ROW_WORDS].reshape(rows, -1)[:, : COMPACT + 1]
         self.image = np.zeros(self._start + self._host.size, np.int64)
         self.sent = np.full_like(self.image, -(2**63))
+        self.images = host_view(self.image).address, host_view(self.sent).address
         self.table = Table.from_buffer(self.image.data, 8 * self._start)
         self.memory = device.allocate(8 * self._start + len(plan.memory))
         self.address = self.memory.address + 8 * self._start
@@ -65,21 +65,14 @@ class Resident:
             alike = (keys == keys[0]).all(axis=1)
             batch, slots = slots[alike], slots[~alike]
             chunks = -(-heads[batch, SIZE] // heads[batch, CHUNK])
-            members[first : first + batch.size] = np.column_stack(
-                [batch, np.cumsum(chunks) - chunks]
-            )
+            members[first : first + batch.size] = np.stack([batch, chunks.cumsum() - chunks], 1)
             arguments = self.address, self.memory.address + 8 * MEMBER_WORDS * first, batch.size
             variant, blocks = Variant.of_row(self.table.rows[int(batch[0])]), int(chunks.sum())
             if measure != NOTHING:
-                kernel = device.kernel(
-                    kernels.measure_source, variant.for_measuring(), measure >= NORM
-                )
+                kernel = device.kernel(measure_source, variant.for_measuring(), measure >= NORM)
                 measures.append(Launch(device, kernel, blocks, *arguments))
-            updates.append(
-                Launch(device, device.kernel(kernels.update_source, variant), blocks, *arguments)
-            )
+            kernel = device.kernel(update_source, variant)
+            updates.append(Launch(device, kernel, blocks, *arguments))
             first += batch.size
-        decide = Launch(
-            device, device.kernel(kernels.decide_source, self._plan.rule), 1, self.address
-        )
+        decide = Launch(device, device.kernel(decide_source, self._plan.rule), 1, self.address)
         self.launches = [*measures, decide, *updates]

@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 from collections.abc import Mapping
 
-from ..._base.arrays import Array, View, host_view
+from ..._base.arrays import Array, View
 from ..._guards import uninterrupted
 from ..._kernels.table import NORM, NOTHING, Table, Verdict
 from ..._plan.plan import Plan
@@ -23,9 +23,7 @@ CAPTURED_ELSEWHERE = 906  # the error for the default stream, while another is b
 
 def device_for(vendor: Vendor, arrays: Mapping[str, View]) -> int:
     """The one device that holds the labelled arrays, or the current one if they are empty."""
-    places = {
-        vendor.device_holding(view.address): label for label, view in arrays.items() if view.size
-    }
+    places = {vendor.device_holding(v.address): label for label, v in arrays.items() if v.size}
     if None in places:
         raise vendor.stranger(f"{places[None]} is not in the memory of a {vendor.name!r} device")
     if len(places) > 1:
@@ -81,25 +79,20 @@ class Gpu(Target):
 
     def attach(self, plan: Plan) -> int:
         self._resident = Resident(self._device, plan)
-        self._addresses = [
-            host_view(a).address for a in (self._resident.image, self._resident.sent)
-        ]
         return 0
 
     def _refuse_capture(self, stream: int) -> None:
         """It comes first, since a capture forbids most other calls."""
         self._vendor.refuse_fork()
         self._capturing.value = 0
-        failed = self._vendor.function("is_capturing")(stream, ctypes.addressof(self._capturing))
+        failed = self._vendor.attempt("is_capturing", stream, ctypes.addressof(self._capturing))
         if self._capturing.value or failed == CAPTURED_ELSEWHERE:
             raise RuntimeError(
                 "a step cannot be captured in a graph, since replays would read a table that later "
                 "steps overwrite; call step() after the capture, or after each replay"
             )
 
-    def run(
-        self, plan: Plan, ticket: int, request: Request, on_overflow: Alarm
-    ) -> StepResult | None:
+    def run(self, plan: Plan, ticket: int, request: Request, alarm: Alarm) -> StepResult | None:
         stream, *others = request.streams or (0,)
         queue, resident, address = self._queue, self._resident, self._vendor.address
         table = resident.table
@@ -119,29 +112,18 @@ class Gpu(Target):
             flight = None
             if words or staged or undecided or request.unordered:
                 flight = queue.board(VERDICT_ROOM + staged + 8 * words)
-                flight.exports += [
-                    export(array, stream, self._vendor) for array in request.unordered
-                ]
+                flight.exports += [export(each, stream, self._vendor) for each in request.unordered]
                 before, copies = self._copies(flight, staging, block, changed, stream)
                 if undecided:
                     flight.pinned[:VERDICT_BYTES] = 0
-                    flight.report = Report(queue, flight, table.measure >= NORM, on_overflow)
-                    copies.append(
-                        (
-                            address("to_host"),
-                            flight.address,
-                            resident.verdict_address,
-                            VERDICT_BYTES,
-                            stream,
-                        )
-                    )
+                    flight.report = Report(queue, flight, table.measure >= NORM, alarm)
+                    verdict = flight.address, resident.verdict_address, VERDICT_BYTES
+                    copies.append((address("to_host"), *verdict, stream))
                 after = [*copies, (address("record"), flight.event.handle, stream), *after]
             self._streams.add(stream)
             if others or len(self._streams) > 1:
                 before[:0] = self._joining(stream, others)
-                after += [
-                    (address("order_after"), other, queue.latest.handle, 0) for other in others
-                ]
+                after += [(address("order_after"), each, queue.latest.handle, 0) for each in others]
             calls = [*before, *[launch.on(stream) for launch in resident.launches], *after]
             script, report = self._device.script(plan.address, calls), flight and flight.report
 
@@ -177,7 +159,7 @@ class Gpu(Target):
             after += [(to_host, pinned, block, staging.returning, stream)] * (staging.returning > 0)
             pinned += staging.size
         if words := changed.stop - changed.start:
-            offset, (image, sent), copy = 8 * changed.start, self._addresses, copier.address()
+            offset, (image, sent), copy = 8 * changed.start, self._resident.images, copier.address()
             before += [
                 (copy, pinned, image + offset, words),
                 (to_device, self._resident.memory.address + offset, pinned, 8 * words, stream),
@@ -190,18 +172,16 @@ class Gpu(Target):
         record, order_after = self._vendor.address("record"), self._vendor.address("order_after")
         calls: list[Call] = [(order_after, stream, self._queue.latest.handle, 0)]
         for other in others:
-            calls += [
-                (record, self._joins.handle, other),
-                (order_after, stream, self._joins.handle, 0),
-            ]
+            calls.append((record, self._joins.handle, other))
+            calls.append((order_after, stream, self._joins.handle, 0))
         return calls
 
 
 def _name_device_numbers(table: Table, request: Request) -> bool:
     """Tell the table where `grad_scale` and `found_inf` are, if one is on the device."""
-    if scale := request.device_scale:
+    if scale := request.on_device.get("grad_scale"):
         table.scale_address, table.scale_size = scale.address, scale.dtype.itemsize
-    if found := request.device_found:
+    if found := request.on_device.get("found_inf"):
         # A float's sign does not make it true.
         table.found_address = found.address
         table.found_bits = (1 << 8 * found.dtype.itemsize - (found.dtype.kind == "f")) - 1

@@ -36,18 +36,19 @@ class Vendor:
     caution: Callable[[], str | None] = lambda: None  # why it may not know another library's arrays
 
     @functools.cache  # noqa: B019  There is one for each vendor.
-    def function(self, name: str) -> Callable[..., int]:
-
-        function = self.library[self.symbols[name]]
-        function.argtypes = [ctypes.c_void_p] * ARGUMENTS[name]
-        return function
+    def _function(self, name: str, count: int) -> Callable[..., int]:
+        return ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * count)(self.address(name))
 
     @functools.cache  # noqa: B019
     def address(self, name: str) -> int:
-        return ctypes.cast(self.function(name), ctypes.c_void_p).value or 0  # type: ignore[arg-type]
+        return ctypes.cast(self.library[self.symbols[name]], ctypes.c_void_p).value or 0
+
+    def attempt(self, name: str, *arguments: object) -> int:
+        """Make a call, and return its error."""
+        return self._function(name, len(arguments))(*arguments)
 
     def call(self, name: str, *arguments: object) -> None:
-        self.check(self.function(name)(*arguments), self.symbols[name])
+        self.check(self.attempt(name, *arguments), self.symbols[name])
 
     def ask(self, name: str, *arguments: object) -> int:
         """Make a call whose first argument receives the answer."""
@@ -71,9 +72,7 @@ class Vendor:
         """None if this runtime does not know the address."""
         self.refuse_fork()
         number = ctypes.c_int(-1)
-        failed = self.function("pointer_attribute")(
-            ctypes.addressof(number), DEVICE_ORDINAL, address
-        )
+        failed = self.attempt("pointer_attribute", ctypes.byref(number), DEVICE_ORDINAL, address)
         return None if failed or number.value < 0 else number.value
 
     def stranger(self, message: str) -> ValueError:
@@ -89,15 +88,6 @@ class Vendor:
             yield
         finally:
             self.call("set_current", previous)
-
-
-ARGUMENTS = {
-    "get_current": 1, "set_current": 1, "retain_context": 2, "pointer_attribute": 3,
-    "is_capturing": 2, "allocate": 2, "free": 1, "allocate_pinned": 3, "free_pinned": 1, "fill": 3,
-    "to_device": 4, "to_host": 4, "load_module": 2, "find_function": 3, "launch": 11,
-    "new_event": 2, "destroy_event": 1, "record": 2, "query": 1,
-    "wait_for_event": 1, "wait_for_stream": 1, "order_after": 3,
-}  # fmt: skip
 
 
 def versions(*packages: str) -> dict[str, str]:

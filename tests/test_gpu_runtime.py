@@ -268,12 +268,12 @@ def test_a_forked_child_is_refused():
 
 def test_code_objects_are_cached_and_checked(tmp_path):
     source = """
-        from numba_optim._targets.gpu import kernels
-        made, update = [], kernels.update_source
+        from numba_optim._targets.gpu import resident
+        made, update = [], resident.update_source
         def update_source(*settings):
             made.append(settings)
             return update(*settings)
-        kernels.update_source = update_source
+        resident.update_source = update_source
         step()
         print(len(made))
     """

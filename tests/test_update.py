@@ -126,13 +126,16 @@ def test_an_overflowed_second_moment_freezes_adam_but_not_early_radam(backend):
     assert_close(radam.params, [-1e25], 1e-6)
 
 
-def test_idle_moments_reach_zero_and_never_rest_on_a_denormal(backend):
-    opt = backend.make(Adam, np.zeros(20, np.float32), betas=(0.9, 0.9))
+@pytest.mark.parametrize("idle", [np.s_[:], 0, 15, 16, 37, 49])
+def test_idle_moments_reach_zero_and_never_rest_on_a_denormal(backend, idle):
+    opt = backend.make(Adam, np.zeros(50, np.float32), betas=(0.9, 0.9))
     opt.state["param"]["exp_avg"], opt.state["param"]["exp_avg_sq"] = -2e-38, 2e-38
+    grad = np.full(50, 1e-20, np.float32)  # which leaves v a denormal that must stay
+    grad[idle] = 0
     for _ in range(8):
-        backend.step(opt, np.zeros(20, np.float32))
-    assert not np.any(opt.state["param"]["exp_avg"])
-    assert not np.any(opt.state["param"]["exp_avg_sq"])
+        backend.step(opt, grad)
+    for moment in ("exp_avg", "exp_avg_sq"):
+        assert np.array_equal(np.asarray(opt.state["param"][moment]) == 0, grad == 0)
 
 
 def test_tiny_gradients_keep_their_denormal_moments(backend):

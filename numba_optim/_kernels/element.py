@@ -11,7 +11,7 @@ from . import operands as op
 from .formats import Format
 from .halves import LARGEST_HALF, SMALLEST_HALF, random_bits, step_key
 from .jit import specialised
-from .lanes import Lanes, cast, imaginary, like, magnitude, where
+from .lanes import Lanes, any_lane, cast, imaginary, like, magnitude, where
 from .memory import At, Machine, numberer
 from .packed import pack, unpack
 from .rule import clamp, descend, flush, moments, moments_of_modulus, within_modulus
@@ -30,7 +30,7 @@ class Turn(NamedTuple):
     skipped: bool
 
 
-Update = Callable[[At, Turn], None]
+Update = Callable[[At, Turn, bool], bool]
 
 
 def make_turn(variant: Variant) -> Callable[[Table, Row], Turn]:
@@ -54,6 +54,12 @@ def _make_turn(double: bool, numbered: bool) -> Callable[[Table, Row], Turn]:
 
 @functools.cache
 def make_update(variant: Variant, machine: Machine) -> Update:
+    """Make `update(at, turn, flushing)`, which returns `flushing` for the next elements.
+
+    Only a zero gradient calls for `flush`, which costs a fifth of a step in the cache. So it
+    starts at the first one, and then stays on, since a branch for each would be mispredicted.
+    The results are the same if it is on from the start.
+    """
     real, copies, is_complex = variant.real, variant.copies, machine.parts == 2
     l2, clip, conjugate, stochastic, no_eps = variant.does(L2, CLIP, CONJUGATE, STOCHASTIC, NO_EPS)
     nesterov, modulus = variant.does(NESTEROV, MODULUS)
@@ -89,7 +95,7 @@ def make_update(variant: Variant, machine: Machine) -> Update:
     smallest_normal, epsilon = float(np.finfo(real.name).tiny), float(np.finfo(real.name).eps)
 
     @specialised(variant, machine)
-    def update(at: At, turn: Turn) -> None:
+    def update(at: At, turn: Turn, flushing: bool) -> bool:
         s = turn.s
         # Every load comes before the first store, since a gradient may be its own parameter.
         if wide_gradient:
@@ -130,7 +136,8 @@ def make_update(variant: Variant, machine: Machine) -> Update:
         else:
             k, a = like(g, s.k), like(g, s.a)
         p = descend(old_p, push, peak, k, a, s, no_eps)
-        if not is_packed:  # whose codes reach zero by themselves
+        flushing = flushing or any_lane(g == 0)
+        if flushing and not is_packed:  # whose codes reach zero by themselves
             m, v = flush(g, m, v, smallest_normal)  # only now, so that the root need not wait
         if has_max_abs:
             most = read_most(at)
@@ -170,6 +177,7 @@ def make_update(variant: Variant, machine: Machine) -> Update:
             write_master(at, p, None)
         if has_half_out:
             write_half(at, p, None)
+        return flushing
 
     return update
 

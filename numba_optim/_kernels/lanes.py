@@ -177,6 +177,12 @@ def lane_sum(site: Site, x: Value) -> Value:
     return functools.reduce(site.builder.fadd, terms)
 
 
+@intrinsic(types.boolean)
+def any_lane(site: Site, x: Value) -> Value:
+    bits = ir.IntType(x.type.count)
+    return site.builder.icmp_unsigned("!=", site.builder.bitcast(x, bits), bits(0))
+
+
 @intrinsic(lambda x: Lanes(types.boolean, x.width))
 def imaginary(site: Site, x: Value) -> Value:
     """True in the lanes that hold the imaginary parts of complex numbers."""

@@ -12,7 +12,7 @@ from ..._kernels.element import make_measure, make_turn, make_update
 from ..._kernels.jit import Site, Value, intrinsic, jitable
 from ..._kernels.lanes import I32, Lanes, call_llvm, lane_sum
 from ..._kernels.memory import At, Machine
-from ..._kernels.operands import NUMBER
+from ..._kernels.operands import NUMBER, PACKED
 from ..._kernels.records import BYTE, WORD, Record, accessor, doubles_at, pointer, record, words_at
 from ..._kernels.scalars import STRIDED
 from ..._kernels.table import FORMAT_WORDS, NORM, NOTHING, Addresses, Row, all_of, row_at, table_at
@@ -22,6 +22,7 @@ from ..._native.compiling import c_function, has_float16, symbol
 VECTOR_BITS = 512  # LLVM splits it where registers are narrower, which unrolls the loop
 # Prefetching gains about 15% on arrays that come from main memory, and loses as much in a cache.
 PREFETCH_BYTES, PREFETCH_FROM = 1536, 2**21
+LINE = 64  # bytes, in the cache
 KEY_WORDS = FORMAT_WORDS + 1  # a row starts with its formats and its features
 
 # (table, row, the operands' addresses, start, stop, the address of a partial sum)
@@ -30,7 +31,9 @@ Kernel = Callable[[int, int, int, int, int, int], int]
 
 def machine_for(variant: Variant) -> Machine:
     parts, half = variant.parts, has_float16()
-    elements = VECTOR_BITS // variant.real.bitwidth // parts
+    # Packing is a long chain of operations that wait for each other, so more run side by side.
+    bits = 2 * VECTOR_BITS if variant.formats[PACKED] else VECTOR_BITS
+    elements = bits // variant.real.bitwidth // parts
     return Machine(elements, parts, masked=True, aligned=False, native_float16=half)
 
 
@@ -43,15 +46,17 @@ def _emit_prefetch(site: Site, address: Value) -> None:
 prefetch = intrinsic(types.void)(_emit_prefetch)
 
 
-def _make_prefetch(variant: Variant) -> Callable[[Addresses, int], None]:
+def _make_prefetch(variant: Variant, width: int) -> Callable[[Addresses, int], None]:
     """Make `look_ahead(addresses, index)`, which asks for the cache lines a little further on."""
 
     def emit(site: Site, addresses: Value, index: Value) -> None:
         builder = site.builder
         for operand, stored in enumerate(variant.formats):
             if stored and not stored.uniform and operand != NUMBER:
-                start = builder.add(builder.extract_value(addresses, operand), WORD(PREFETCH_BYTES))
-                _emit_prefetch(site, builder.add(start, builder.mul(index, WORD(stored.item_size))))
+                offset = builder.mul(index, WORD(stored.item_size))
+                place = builder.add(builder.extract_value(addresses, operand), offset)
+                for line in range(0, width * stored.item_size, LINE):
+                    _emit_prefetch(site, builder.add(place, WORD(PREFETCH_BYTES + line)))
 
     return intrinsic(types.void)(emit)  # type: ignore[no-any-return]
 
@@ -59,18 +64,18 @@ def _make_prefetch(variant: Variant) -> Callable[[Addresses, int], None]:
 def update_source(variant: Variant) -> Kernel:
     machine = machine_for(variant)
     update, turn_of = make_update(variant, machine), make_turn(variant)
-    width, look_ahead = machine.elements, _make_prefetch(variant)
+    width, look_ahead = machine.elements, _make_prefetch(variant, machine.elements)
 
     def update_range(table: int, row: int, operands: int, index: int, stop: int, _: int) -> int:
         turn, addresses = turn_of(table_at(table), row_at(row)), all_of(words_at(operands))
-        large = table_at(table).elements >= PREFETCH_FROM
+        large, flushing = table_at(table).elements >= PREFETCH_FROM, False
         while index + width <= stop:
             if large:
                 look_ahead(addresses, index)
-            update(At(addresses, index, width), turn)
+            flushing = update(At(addresses, index, width), turn, flushing)
             index += width
         if index < stop:
-            update(At(addresses, index, stop - index), turn)
+            update(At(addresses, index, stop - index), turn, True)
         return 0
 
     return update_range

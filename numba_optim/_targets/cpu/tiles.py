@@ -17,12 +17,11 @@ from ..._kernels.operands import COUNT, MEASURED, NUMBER
 from ..._kernels.records import BYTE, WORD, Record, ints_at, on_stack, pointer, record, words_at
 from ..._kernels.table import Row, Table
 from ..._plan.geometry import BAND, SHORT
-from .kernels import prefetch
+from .kernels import LINE, prefetch
 
 BUFFER_BYTES = 2**16
 JOINED_ELEMENTS = 1024  # in a tile of short lines
 LISTED_LINES = 32  # in a tile of sparse rows: with more, their arrays would wait for memory in turn
-LINE = 64
 # No processor foresees where the next lines of a patch are, or the next columns of a transpose.
 LINES_AHEAD, PREFETCHED_BYTES, COLUMNS_AHEAD = 2, 512, 32
 

@@ -90,18 +90,18 @@ def update_source(dialect: Dialect, variant: Variant) -> Source:
         if strided:
             index = start + thread
             while index < stop:
-                narrow(At(locate(row, index), int64(0), int64(1)), turn)
+                narrow(At(locate(row, index), int64(0), int64(1)), turn, True)
                 index += THREADS
         else:
             addresses = all_of(row.addresses)
             wide_stop = stop & -width if _aligned(row) else start
             index = start + width * thread
             while index < wide_stop:
-                wide(At(addresses, index, int64(width)), turn)
+                wide(At(addresses, index, int64(width)), turn, True)
                 index += width * THREADS
             index = wide_stop + thread
             while index < stop:
-                narrow(At(addresses, index, int64(1)), turn)
+                narrow(At(addresses, index, int64(1)), turn, True)
                 index += THREADS
 
     return rename(update, variant)

@@ -10,7 +10,7 @@ from ._optimizer import Optimizer
 from ._result import LoadResult, StepResult
 from ._targets import available_targets
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Adam",

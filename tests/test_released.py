@@ -1,31 +1,37 @@
 """What a release has saved keeps loading, and resumes as it would have in that release."""
 
+import functools
 import pickle
 
 import numpy as np
 import pytest
 import released
+import released_additions as additions
 from helpers import OPTIMIZERS, ROOT, assert_close, bits
 
-from numba_optim import Adam, CheckpointError, LossScaler, StepResult
+from numba_optim import Adam, AdamW, CheckpointError, LossScaler, StepResult, minimize
 
 FOLDER = ROOT / "tests" / "data" / "released_0.1"
+ADDITIONS = FOLDER.with_name("released_0.2")
 
 
-def unpickle(name):
-    return pickle.loads((FOLDER / f"{name}.pickle").read_bytes())
+def unpickle(name, folder=FOLDER):
+    return pickle.loads((folder / f"{name}.pickle").read_bytes())
 
 
 @pytest.mark.parametrize("source", ["checkpoint", "state dict", "pickle"])
-@pytest.mark.parametrize("optimizer", OPTIMIZERS)
-def test_an_optimizer_resumes(backend, optimizer, source):
-    kept = unpickle(optimizer.__name__)
+@pytest.mark.parametrize(
+    ("optimizer", "folder"), [*((each, FOLDER) for each in OPTIMIZERS), (AdamW, ADDITIONS)]
+)
+def test_an_optimizer_resumes(backend, optimizer, folder, source):
+    make = additions.make if folder == ADDITIONS else functools.partial(released.make, optimizer)
+    kept, fresh = unpickle(optimizer.__name__, folder), make(seed=9, target=backend.target)
     opt = pickle.loads(kept["pickle"])
     if source == "checkpoint":
-        opt = released.make(optimizer, seed=9, target=backend.target)
-        opt.load(FOLDER / f"{optimizer.__name__}.npz")
+        opt = fresh
+        opt.load(folder / f"{optimizer.__name__}.npz")
     elif source == "state dict":
-        params, opt = opt.params, released.make(optimizer, seed=9, target=backend.target)
+        params, opt = opt.params, fresh
         for name in ("w", "wide", "z"):
             opt.params[name][...] = params[name]
         for ours, theirs in zip(opt.params["halves"], params["halves"], strict=True):
@@ -65,3 +71,26 @@ def test_schedules_and_results():
     opt = Adam(np.zeros(2), lr=1.0)
     opt.step(others["rows"])
     assert opt.params.round(6).tolist() == [0, -1]
+
+
+def test_what_else_the_additions_save():
+    kept = unpickle("AdamW", ADDITIONS)
+    for result in (kept["load result"], additions.make().load(ADDITIONS / "AdamW.npz")):
+        np.testing.assert_equal(result.extra, additions.EXTRA)
+    assert kept["scaler"].scale == 32
+    stopped = kept["minimize"]
+    resumed = minimize(additions.bowl, stopped.x, jac=True, maxiter=2, optimizer=stopped.optimizer)
+    unbroken = minimize(additions.bowl, [1.0, 2.0], jac=True, maxiter=5, lr=0.5)
+    assert bits(resumed.x) == bits(unbroken.x)
+    opt = Adam(np.zeros(2), lr=1.0)
+    opt.step(kept["patch"])
+    assert opt.params.round(6).tolist() == [0, -1]
+
+
+@pytest.mark.peers
+def test_a_torch_class_resumes():
+    import torch
+
+    kept = torch.load(ADDITIONS / "torch.pt")
+    _, resumed = additions.torch_run(range(released.SAVED_AT, released.RESUMED_TO), **kept)
+    assert torch.equal(resumed, additions.torch_run(range(released.RESUMED_TO))[1])

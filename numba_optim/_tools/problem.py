@@ -85,12 +85,8 @@ class Problem:
             sides = round_inward(group["bounds"], x.dtype, label) if group["bounds"] else []
             self._limits.append(Limits(label, dict(group), *sides))
             if sides:
-                np.copyto(
-                    x,
-                    np.clip(x, sides[0], sides[1]),
-                    "unsafe",
-                    where=np.logical_not(group["frozen"]),
-                )
+                inside = np.clip(x, sides[0], sides[1])
+                np.copyto(x, inside, "unsafe", where=np.logical_not(group["frozen"]))
 
     def _resumed(self, old: Optimizer, options: dict[str, Any], leaves: list[Node]) -> Optimizer:
         """A copy, so that one result can be resumed more than once."""

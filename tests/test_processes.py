@@ -137,6 +137,35 @@ def test_an_unknown_layout_of_objects_is_named():
     assert "lays out its objects in a way" in python(source, check=False).stderr
 
 
+def test_an_optimizer_outlives_the_packages_globals():
+    source = """
+        class Late:
+            def __init__(self):
+                self.opt, self.grad = Adam(np.zeros(40)), np.ones(40)
+                self.opt.step(self.grad)
+            def __del__(self, write=os.write):
+                self.opt.step(self.grad)
+                write(1, b"stepped")
+        np.late = Late()  # NumPy is torn down after the modules that import it
+    """
+    assert python(source, PYTHONMALLOC="debug").stdout == "stepped"
+
+
+def test_an_array_class_is_not_kept_alive():
+    source = """
+        import gc, weakref
+        opt, classes = Adam(np.zeros(1), lr=1.0), []
+        for _ in range(100):
+            kind = type("Tagged", (np.ndarray,), {})
+            opt.step(np.ones(1).view(kind))
+            classes.append(weakref.ref(kind))
+        del kind
+        gc.collect()
+        print(sum(each() is not None for each in classes), opt.params.round())
+    """
+    assert python(source).stdout == "0 [-100.]\n"
+
+
 def test_a_large_step_releases_the_gil():
     source = """
         import threading

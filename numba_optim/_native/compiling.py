@@ -4,6 +4,7 @@ import ctypes
 import functools
 import platform
 from collections.abc import Callable
+from typing import TypeVar
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -20,8 +21,15 @@ from .._kernels.records import WORD
 from .cache import cached, digest
 
 Function = Callable[..., int]
+T = TypeVar("T")
 # Machine code is used by address, so it is never collected.
 _libraries: dict[str, codegen.CodeLibrary] = {}
+
+
+def immortal(value: T) -> T:
+    """For what is used by address. A global would be freed at exit, maybe before its last use."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+    return value
 
 
 @functools.cache
@@ -122,7 +130,7 @@ class Lazy:
     def __init__(self, function: Function, settings: object = (), parallel: bool = False) -> None:
         self._recipe = function, settings, parallel
         _lazies[-id(self)] = self
-        self._cell = ctypes.c_int64(-id(self))
+        self._cell = immortal(ctypes.c_int64(-id(self)))
         self.cell = ctypes.addressof(self._cell)
 
     def address(self) -> int:

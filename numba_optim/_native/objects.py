@@ -12,7 +12,7 @@ from numba import types
 
 from .._kernels.jit import jitable
 from .._kernels.records import Record, accessor, record, words_at
-from .compiling import Lazy, symbol
+from .compiling import Lazy, immortal, symbol
 
 HEAD = object.__basicsize__
 Head = Annotated[list[int], c_uint8 * (HEAD - 8)]
@@ -136,14 +136,12 @@ unpack_slice = _c_api("PySlice_Unpack", 4, types.int32)
 clip_slice, index_value = _c_api("PySlice_AdjustIndices", 4), _c_api("PyNumber_AsSsize_t", 2)
 getenv = _c_api("getenv", 1)
 
-_immortal: list[object] = []
-_NAME = ctypes.create_string_buffer(b"compiled_step")
+_NAME = immortal(ctypes.create_string_buffer(b"compiled_step"))
 
 
 def identity(name: str, value: object) -> Callable[[], int]:
     """Make a jitable function that gives the address of an object."""
-    _immortal.append(value)
-    return symbol(name, id(value))
+    return symbol(name, id(immortal(value)))
 
 
 none, true, false, dict_type, list_type, tuple_type, float_type, int_type, ndarray_type = (
@@ -162,9 +160,7 @@ class MethodDefinition(Record):
 
 @functools.cache
 def _definition(function: Lazy) -> MethodDefinition:
-    definition = MethodDefinition(ctypes.addressof(_NAME), function.address(), (FASTCALL,))
-    _immortal.append(definition)  # the cache keeps only one of those that threads make at once
-    return definition
+    return immortal(MethodDefinition(ctypes.addressof(_NAME), function.address(), (FASTCALL,)))
 
 
 def builtin(function: Lazy, address: int) -> Callable[..., Any]:

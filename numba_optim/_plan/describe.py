@@ -7,6 +7,7 @@ Python can `learn` whether it has the buffer protocol or DLPack's C interface.
 import ctypes
 import struct
 import sys
+import weakref
 from ctypes import c_int32, c_uint8, c_uint16
 from typing import Annotated
 
@@ -19,7 +20,7 @@ from .._kernels.formats import COMPLEX, FLOAT32, FLOAT64, SWAPPED, DType, Format
 from .._kernels.jit import jitable
 from .._kernels.records import Record, accessor, assign, bytes_at, on_stack, record, words_at
 from .._native import objects as py
-from .._native.compiling import call, call_lazy, lazily, symbol
+from .._native.compiling import call, call_lazy, immortal, lazily, symbol
 from .status import FAILED, FINE, REJECTED
 
 MOST_AXES = 64
@@ -119,7 +120,7 @@ class Known(Record):
     by_kind_and_size: Annotated[list[int], c_uint8 * (256 * 32)]
 
 
-_known, _learned = Known(), dict[type, None]()
+_known, _learned = immortal(Known()), weakref.WeakSet[type]()
 description_at, _known_at = accessor(Description), accessor(Known)
 _known_address = symbol("known", _known.here)
 new_description = on_stack(Description, size=16 * MOST_AXES)
@@ -134,9 +135,11 @@ def learn_dtype(dtype: DType) -> None:
 
 
 def _add_type(kind: type, protocol: int, detail: int = 0) -> None:
-    place = len(_learned)
+    place = _known.count
     if kind not in _learned and place < MOST_TYPES:
-        _learned[kind] = None  # which also keeps its address from being used again
+        # To hold on to a class would keep its module's files from being closed at exit.
+        _learned.add(kind)
+        weakref.finalize(kind, _known.types.__setitem__, place, 0).atexit = False
         _known.protocols[place], _known.details[place] = protocol, detail
         _known.types[place], _known.count = id(kind), place + 1
 

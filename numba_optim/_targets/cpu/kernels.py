@@ -17,7 +17,7 @@ from ..._kernels.records import BYTE, WORD, Record, accessor, doubles_at, pointe
 from ..._kernels.scalars import STRIDED
 from ..._kernels.table import FORMAT_WORDS, NORM, NOTHING, Addresses, Row, all_of, row_at, table_at
 from ..._kernels.variant import Variant
-from ..._native.compiling import c_function, has_float16, symbol
+from ..._native.compiling import c_function, has_float16, immortal, symbol
 
 VECTOR_BITS = 512  # LLVM splits it where registers are narrower, which unrolls the loop
 # Prefetching gains about 15% on arrays that come from main memory, and loses as much in a cache.
@@ -117,7 +117,7 @@ class Entry(Record):
 
 entry_at = accessor(Entry)
 _entries: dict[bytes, Entry] = {}
-_newest = ctypes.c_int64(0)
+_newest = immortal(ctypes.c_int64(0))
 _first_entry = symbol("kernels", ctypes.addressof(_newest), read=True)
 
 
@@ -132,7 +132,7 @@ def provide(row: Row, measure: int) -> None:
     if measure != NOTHING:
         entry.functions[measure] = _compiled(measure_source, measured, measure >= NORM)
     if entry.following == 0:  # it is not yet listed
-        entry.following, _newest.value = _newest.value or -1, entry.here
+        entry.following, _newest.value = _newest.value or -1, immortal(entry).here
 
 
 @intrinsic(types.boolean)

@@ -57,6 +57,24 @@ def peak_bytes(action):
     return peak
 
 
+@pytest.mark.parametrize(
+    ("dtype", "state_dtype"),
+    [("f4", None), (">f8", None), ("f2", None), ("c8", None), ("f4", "packed")],
+)
+def test_every_length_of_a_ragged_end(dtype, state_dtype):
+    start, grad, options = noise(70, dtype), noise(70, dtype, 1), {"state_dtype": state_dtype}
+    whole = AdamW(start.copy(), lr=0.1, **options)
+    for _ in range(2):
+        whole.step(grad)
+    assert (whole.params != start).all()
+    for length in range(70):
+        memory = start.copy()
+        opt = AdamW(memory[:length], lr=0.1, **options)
+        for _ in range(2):
+            opt.step(grad[:length])
+        assert memory.tolist() == [*whole.params[:length].tolist(), *start[length:].tolist()]
+
+
 def test_memory_of_the_state_and_of_a_step(monkeypatch):
     monkeypatch.setenv("NUMBA_OPTIM_THREADING", "serial")
     params, grads = ([np.ones(n, "f4") for n in (2**22, 2**17, 1000)] for _ in range(2))

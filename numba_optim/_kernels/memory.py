@@ -20,7 +20,7 @@ class At(NamedTuple):
 
     addresses: Addresses
     first: int  # the element in the first lane
-    inside: int  # how many elements from there on are inside the arrays
+    inside: int  # how many of the elements that are taken at once are inside the arrays
 
 
 class Machine(NamedTuple):
@@ -66,9 +66,7 @@ class _Access:
         self.base, width = _part(builder, at, "addresses", operand), self.vector.count
         offset = builder.mul(_part(builder, at, "first"), WORD(stored.item_size))
         self.place = pointer(builder, builder.add(self.base, offset), self.vector)
-        inside = splat(builder, builder.trunc(_part(builder, at, "inside"), I32), width)
-        elements = _counting(machine.elements, 1 + stored.complex)
-        self.mask = builder.icmp_signed("<", elements, inside)
+        self.inside = _part(builder, at, "inside")
         self.alignment = min(16, stored.bytes * width) if machine.aligned else 1
 
     def swap_bytes(self, value: Value) -> Value:
@@ -86,17 +84,29 @@ class _Access:
             return splat(builder, single, vector.count)
         if not self.machine.masked:
             return self.swap_bytes(builder.load(self.place, align=self.alignment))
+        inside = splat(builder, builder.trunc(self.inside, I32), vector.count)
+        elements = _counting(self.machine.elements, 1 + self.stored.complex)
         name = f"llvm.masked.load.{llvm_suffix(vector)}.p0"
-        arguments = self.place, I32(1), self.mask, vector(None)
+        arguments = self.place, I32(1), builder.icmp_signed("<", elements, inside), vector(None)
         return self.swap_bytes(call_llvm(builder, name, vector, *arguments))
 
     def store(self, value: Value) -> None:
-        value = self.swap_bytes(value)
-        if self.machine.masked:
-            name = f"llvm.masked.store.{llvm_suffix(self.vector)}.p0"
-            call_llvm(self.builder, name, ir.VoidType(), value, self.place, I32(1), self.mask)
-        else:
-            self.builder.store(value, self.place, align=self.alignment)
+        builder, value = self.builder, self.swap_bytes(value)
+        if not self.machine.masked:
+            builder.store(value, self.place, align=self.alignment)
+            return
+        # A piece for each bit of the count, since a masked store is slow before AVX-512.
+        address, count = builder.ptrtoint(self.place, WORD), self.machine.elements
+        while count > 0:
+            width = count << self.stored.complex
+            wanted = builder.icmp_unsigned("!=", builder.and_(self.inside, WORD(count)), WORD(0))
+            piece = builder.shuffle_vector(value, value, _counting(width))
+            with builder.if_then(wanted):
+                builder.store(piece, pointer(builder, address, piece.type), align=1)
+            rest = builder.shuffle_vector(value, value, integers(range(width, 2 * width)))
+            size = builder.select(wanted, WORD(count * self.stored.item_size), WORD(0))
+            value, address = builder.select(wanted, rest, piece), builder.add(address, size)
+            count //= 2
 
 
 @functools.cache

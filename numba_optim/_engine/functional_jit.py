@@ -99,26 +99,17 @@ def _make_run(arrays: tuple[Type, ...], rule: Rule, decoupled: bool) -> Callable
     ndim, layouts = arrays[0].ndim, {array.layout for array in arrays}
     # Numba's types can prove that the walker is not needed, and it takes long to compile.
     strided = "A" in layouts or (len(layouts) > 1 and ndim > 1)
-    parts = Group, Row, Work, Factors, Verdict, Axis * (ndim + most_axes(ndim))
+    most = most_axes(ndim)
+    parts = Row, Axis * (ndim + most), Group, Work, Factors, Verdict
     new_table = on_stack(Table, size=sum(map(ctypes.sizeof, parts)))
     walk = make_walk(specialised(variant)(lambda _, arguments: update(*arguments)))
 
     @specialised(arrays, rule.__name__, decoupled)
     def run(given: tuple[int, ...], step: int, rates: tuple[float, ...]) -> int:
         table, extents, found = new_table(), new_extents(), new_description()
-        h = table.groups = group_at(table[1])
-        row = table.rows = row_at(h[1])
-        row.work, row.group = work_at(row[1]), 0
-        table.factors = factors_at(row.work[1])
-        table.verdict = verdict_at(table.factors[1])
-        row.layout = axis_at(table.verdict[1])
+        row = row_at(table[1])
+        row.layout = axis_at(row[1])
         row.axes = row.layout[ndim]
-        table.row_count, table.counts, table.step, table.measure = 1, 0, step, NOTHING
-        clear(h, 1)
-        h.lr, h.beta1, h.beta2, h.eps, h.weight_decay = rates
-        h.lr_scale, h.correct_bias, h.step_size = 1.0, 1.0, -1.0
-        h.decoupled_weight_decay = 1.0 * decoupled
-
         start_row(row, unpack(description_at(given[0]), found), IN_PLACE)
         # One by one, so that each call is compiled for its own operand.
         problem = _add(row, PARAM, given[0], extents) | _add(row, GRAD, given[1], extents)
@@ -129,7 +120,17 @@ def _make_run(arrays: tuple[Type, ...], rule: Rule, decoupled: bool) -> Callable
             return problem
         if settle(row) and strided:
             arrange(row)
-        table.elements = row.size
+
+        # Only after the checks, or LLVM would lose sight of these constants among their branches.
+        h = table.groups = group_at(axis_at(row[1])[ndim + most])
+        table.rows, row.work, row.group = row, work_at(h[1]), 0
+        table.factors = factors_at(row.work[1])
+        table.verdict = verdict_at(table.factors[1])
+        table.row_count, table.counts, table.step, table.measure = 1, 0, step, NOTHING
+        clear(h, 1)
+        h.lr, h.beta1, h.beta2, h.eps, h.weight_decay = rates
+        h.lr_scale, h.correct_bias, h.step_size = 1.0, 1.0, -1.0
+        h.decoupled_weight_decay, table.elements = 1.0 * decoupled, row.size
         decide.judge(table, 1.0, False)
         advance(table, 0, 1)
         if strided and row.axis_count != 0:

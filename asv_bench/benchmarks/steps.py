@@ -1,7 +1,6 @@
 """The public step on the CPU. Short steps are looped, to keep asv's own overhead out."""
 
 import functools
-import timeit
 
 import numpy as np
 
@@ -15,13 +14,12 @@ ALGORITHMS = ("Adam", "AdamW", "RAdam", "TransformersAdamW")
 class Throughput:
     params = (ALGORITHMS, (10**4, 10**6, 2**24), ("float64", "float32", "float16", "bfloat16"))
     param_names = ("algorithm", "size", "dtype")
-    unit = "ns per element"
 
-    def track_step(self, algorithm, size, dtype):
-        opt, grads = warmed_up(algorithm, (size,), dtype)
-        count = max(1, 2**22 // size)
-        times = timeit.repeat(lambda: take_steps(opt, grads, count), number=1, repeat=9)
-        return float(np.median(times)) / count / size * 1e9
+    def setup(self, algorithm, size, dtype):
+        self.case = warmed_up(algorithm, (size,), dtype)
+
+    def time_steps_of_16_million_elements_in_all(self, algorithm, size, dtype):
+        take_steps(*self.case, 2**24 // size)
 
 
 class Packed:

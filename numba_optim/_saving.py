@@ -8,13 +8,13 @@ from ._io import checkpoint
 from ._io.archive import Arrays, File, one_file, write_archive
 from ._io.averages import averaged
 from ._io.contents import Contents, Source, contents_of
-from ._io.state_dict import prepare_load, summary, to_dict
+from ._io.state_dict import prepare_load, to_dict
 from ._members import Members
 from ._result import LoadResult
 
 
 class Saving(Members):
-    """`Sharded` overrides the first four methods, to do all this together with the other ranks."""
+    """`Sharded` overrides the first five methods, to do all this together with the other ranks."""
 
     def _contents(self, with_params: bool) -> Contents:
         return contents_of(self._engine, with_params)
@@ -29,10 +29,7 @@ class Saving(Members):
         write_archive(one_file(path, file), members)
 
     def _read(self, action: str, with_params: bool) -> Contents:
-        with self._meeting(action):
-            contents = self._contents(with_params)
-            self._agree("options or step counts", summary(contents))
-        return contents
+        return self._contents(with_params)
 
     def _load(
         self, read: Callable[[Contents], Source], with_params: bool, options: bool, strict: bool

@@ -22,6 +22,7 @@ from ._engine.tree_binder import MISMATCH, check_gradients
 from ._guards import uninterrupted
 from ._io.archive import Arrays, File
 from ._io.contents import Contents, Stored
+from ._io.state_dict import summary
 from ._kernels.formats import compute_dtype
 from ._kernels.scalars import CLIP, features_of
 from ._model.gradients import as_found_inf, as_grad_scale
@@ -188,6 +189,12 @@ class Sharded(Saving):
             finally:
                 for _ in members:  # the other ranks' part, and the rest if the write failed
                     pass
+
+    def _read(self, action: str, with_params: bool) -> Contents:
+        with self._meeting(action):
+            contents = self._contents(with_params)
+            self._agree("options or step counts", summary(contents))
+        return contents
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(

@@ -15,7 +15,17 @@ from ..._kernels.memory import At, Machine
 from ..._kernels.operands import NUMBER, PACKED
 from ..._kernels.records import BYTE, WORD, Record, accessor, doubles_at, pointer, record, words_at
 from ..._kernels.scalars import STRIDED
-from ..._kernels.table import FORMAT_WORDS, NORM, NOTHING, Addresses, Row, all_of, row_at, table_at
+from ..._kernels.table import (
+    FORMAT_WORDS,
+    GROUP_NORMS,
+    NORM,
+    NOTHING,
+    Addresses,
+    Row,
+    all_of,
+    row_at,
+    table_at,
+)
 from ..._kernels.variant import Variant
 from ..._native.compiling import c_function, has_float16, immortal, symbol
 
@@ -111,7 +121,7 @@ class Entry(Record):
 
     key: Annotated[list[int], ctypes.c_int64 * KEY_WORDS]
     # By `Table.measure`, with the update in the place of NOTHING. 0 until one is needed.
-    functions: Annotated[list[int], ctypes.c_int64 * 4]
+    functions: Annotated[list[int], ctypes.c_int64 * (GROUP_NORMS + 1)]
     following: int
 
 

@@ -6,11 +6,13 @@ from ._errors import CheckpointError, TargetUnavailableError
 from ._gradients import Patch, SparseRows
 from ._loss_scaler import LossScaler
 from ._minimize import minimize
+from ._native.cache import note_modules as _note_modules
 from ._optimizer import Optimizer
 from ._result import LoadResult, StepResult
 from ._targets import available_targets
 
 __version__ = "0.2.0"
+_note_modules(__name__)
 
 __all__ = [
     "Adam",

@@ -2,12 +2,14 @@
 
 import _signal  # `signal` wraps this in Python that would swallow a handler's ValueError
 import contextlib
+import ctypes
+import functools
 import os
 import signal
 import threading
 import traceback
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Protocol
 
@@ -19,7 +21,8 @@ class Lock(Protocol):
     def release(self) -> None: ...
 
 
-_locks: "weakref.WeakSet[Lock]" = weakref.WeakSet()
+# Not a WeakSet, whose callback is Python code: a Ctrl-C that arrives in one is lost.
+_locks: "set[weakref.ref[Lock]]" = set()
 _registry = threading.RLock()
 _held: list[Lock] = []
 
@@ -33,7 +36,7 @@ def fork_safe_lock() -> "threading.RLock":
 
 def wait_at_fork(lock: Lock) -> None:
     with _registry:
-        _locks.add(lock)
+        _locks.add(weakref.ref(lock, _locks.discard))
 
 
 def _before_fork() -> None:
@@ -41,7 +44,7 @@ def _before_fork() -> None:
     while True:
         global_compiler_lock.acquire()  # a child could never compile if it inherited this one
         _registry.acquire()
-        for lock in list(_locks):
+        for lock in filter(None, [reference() for reference in _locks.copy()]):
             if not lock.acquire(blocking=False):
                 break
             _held.append(lock)
@@ -63,6 +66,25 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_before_fork, after_in_parent=_let_go, after_in_child=_let_go)
 
 _SIGNALS = sorted(map(int, signal.valid_signals()))
+_sigaction = ctypes.PyDLL(None).sigaction if os.name == "posix" else None
+_Action = ctypes.c_int64 * 32  # room for any system's `struct sigaction`
+_get_c_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
+_set_c_handler = ctypes.PYFUNCTYPE(None, ctypes.c_int, ctypes.c_void_p)(
+    ("PyOS_setsig", ctypes.pythonapi)
+)
+
+
+def _set_handler(number: int, handler: Callable[..., object]) -> None:
+    """`signal.signal`, but keep what C code has installed over Python's handler, and its flags."""
+    if _sigaction:
+        _sigaction(number, None, action := _Action())
+        put_back = functools.partial(_sigaction, number, action, None)
+    else:
+        put_back = functools.partial(_set_c_handler, number, _get_c_handler(number))
+    try:
+        _signal.signal(number, handler)
+    finally:
+        put_back()
 
 
 @contextlib.contextmanager
@@ -72,7 +94,7 @@ def uninterrupted() -> Iterator[None]:
     A handler may raise or save at any line. It must not find half a change, and its exception
     must not land where a library would swallow it or take it for one of its own.
     """
-    main = threading.current_thread() is threading.main_thread()  # no other thread runs them
+    main = threading.get_ident() == threading.main_thread().ident  # no other thread runs them
     handlers = {n: h for n in _SIGNALS if callable(h := _signal.getsignal(n))} if main else {}
     arrived: dict[int, FrameType | None] = {}
     holding = True
@@ -81,12 +103,12 @@ def uninterrupted() -> Iterator[None]:
         if holding:
             arrived[number] = frame
         else:  # another handler raised before this one was put back
-            _signal.signal(number, handlers[number])
+            _set_handler(number, handlers[number])
             handlers[number](number, frame)
 
     try:
         for number in handlers:
-            _signal.signal(number, defer)
+            _set_handler(number, defer)
         yield
     finally:
         holding = False
@@ -95,7 +117,7 @@ def uninterrupted() -> Iterator[None]:
                 late.callback(handlers[number], number, frame)
             for number, handler in handlers.items():
                 if _signal.getsignal(number) is defer:
-                    _signal.signal(number, handler)
+                    _set_handler(number, handler)
 
 
 def let_through(error: BaseException) -> None:

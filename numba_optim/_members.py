@@ -61,7 +61,7 @@ class Members:
     @property
     def param_groups(self) -> list[dict[str, Any]]:
         """Each group's options, `[0]` being the default group. An edit applies at the next step."""
-        return self._engine.groups.public
+        return self._engine.editable_groups()
 
     @property
     def lr(self) -> float:
@@ -76,7 +76,7 @@ class Members:
     def lr(self, value: LearningRate) -> None:
         lr = parse_lr(value, "lr")
         with self._engine.lock:
-            groups = self._engine.groups.public
+            groups = self._engine.editable_groups()
             if len(groups) == 1 and not callable(groups[0].get("lr")):
                 groups[0]["lr"] = lr
                 return

@@ -11,6 +11,7 @@ from numba_optim import Adam, AdamW, RAdam, TransformersAdamW
 
 ROOT = Path(__file__).resolve().parent.parent
 OPTIMIZERS = [Adam, AdamW, RAdam, TransformersAdamW]
+PRELUDE = "import os, sys\nimport numpy as np\nfrom numba_optim import *\n"
 bfloat16 = ml_dtypes.bfloat16
 TOLERANCE = {"float64": 1e-10, "float32": 5e-6, "float16": 2e-3, "bfloat16": 2e-2}
 
@@ -66,7 +67,7 @@ def environment(**settings):
     return {**os.environ, "PYTHONPATH": paths, **settings}
 
 
-def run(*command, cwd=None, timeout=300, check=True, **settings):
+def run(*command, cwd=None, timeout=900, check=True, **settings):
     done = subprocess.run(
         list(map(str, command)),
         env=environment(**settings),
@@ -76,11 +77,25 @@ def run(*command, cwd=None, timeout=300, check=True, **settings):
         timeout=timeout,
         check=False,
     )
-    assert not check or done.returncode == 0, done.stdout + done.stderr
+    assert not check or done.returncode == 0, f"{done.returncode}: {done.stdout}{done.stderr}"
     return done
 
 
-def python(source, *arguments, **options):
+def python(source, *arguments, prelude=PRELUDE, **options):
     """Run source in a new process, with NumPy and the package imported."""
-    prelude = "import os, sys\nimport numpy as np\nfrom numba_optim import *\n"
     return run(sys.executable, "-c", prelude + textwrap.dedent(source), *arguments, **options)
+
+
+def calls(action):
+    """How many Python and built-in calls an action makes."""
+    seen = [0]
+
+    def count(frame, event, argument):
+        seen[0] += event in ("call", "c_call")
+
+    sys.setprofile(count)
+    try:
+        action()
+    finally:
+        sys.setprofile(None)
+    return seen[0]

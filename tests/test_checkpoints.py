@@ -421,3 +421,36 @@ def test_joblib_workers():
     done = python(source)
     assert done.stdout.split() == ["1", "-1.0", "0"] * 2
     assert "use opt.params" in done.stderr
+
+
+@pytest.mark.parametrize("number", [np.int64(1), np.uint8(1), 1.0, np.array(1)], ids=repr)
+def test_a_format_that_has_become_another_kind_of_number(number):
+    opt = Adam(np.zeros(1))
+    opt.load_state_dict({**opt.state_dict(), "format": number, "steps": 7})
+    assert opt.steps == 7
+
+
+@pytest.mark.portable
+def test_saving_over_a_file_that_is_open(tmp_path):
+    path, opt = tmp_path / "run.npz", Adam(np.zeros(1))
+    opt.save(path)
+    opt.params[0] = 1
+    with np.load(path) as earlier:
+        if os.name == "nt":
+            with pytest.raises(PermissionError, match="has it open"):
+                opt.save(path)
+        else:
+            opt.save(path)
+        assert earlier["param/param"] == 0
+    opt.load(path)
+    assert (opt.params[0], os.listdir(tmp_path)) == (os.name != "nt", ["run.npz"])
+
+
+@posix
+def test_on_macos_a_save_reaches_the_drive_itself(tmp_path, monkeypatch):
+    opt, commands = Adam(np.zeros(1)), []
+    monkeypatch.setattr("fcntl.F_FULLFSYNC", 51, raising=False)
+    monkeypatch.setattr("fcntl.fcntl", lambda descriptor, command: commands.append(command))
+    monkeypatch.setattr(sys, "platform", "darwin")
+    opt.save(tmp_path / "file")
+    assert commands == [51, 51]  # the file, then its folder

@@ -2,13 +2,12 @@
 
 import platform
 import re
-import sys
 import tracemalloc
 
 import numba
 import numpy as np
 import pytest
-from helpers import noise
+from helpers import calls, noise
 
 from numba_optim import Adam, AdamW, SparseRows
 from numba_optim._kernels.formats import Format
@@ -57,6 +56,7 @@ def peak_bytes(action):
     return peak
 
 
+@pytest.mark.portable
 @pytest.mark.parametrize(
     ("dtype", "state_dtype"),
     [("f4", None), (">f8", None), ("f2", None), ("c8", None), ("f4", "packed")],
@@ -90,21 +90,6 @@ def test_a_sparse_step_allocates_for_its_rows_only():
     opt, grad = Adam(np.zeros((10**6, 8), "f4")[:, ::2]), SparseRows([5, 5, 999_999], noise((3, 4)))
     opt.step(grad)
     assert peak_bytes(lambda: opt.step(grad)) < 2**15
-
-
-def calls(action):
-    """How many Python and built-in calls an action makes."""
-    seen = [0]
-
-    def count(frame, event, argument):
-        seen[0] += event in ("call", "c_call")
-
-    sys.setprofile(count)
-    try:
-        action()
-    finally:
-        sys.setprofile(None)
-    return seen[0]
 
 
 @pytest.mark.parametrize("columns", [False, True], ids=["separate", "interleaved"])

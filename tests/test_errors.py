@@ -2,6 +2,7 @@
 
 import gc
 import mmap
+import sys
 import weakref
 
 import numpy as np
@@ -289,3 +290,19 @@ def test_no_gradient_is_kept_or_read_again():
         assert watcher() is None
     assert bits(opt.params) != bits(noise(2**16))
     np.testing.assert_allclose(opt.params, twin.params, atol=1e-6)
+
+
+@pytest.mark.portable
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="needs __buffer__")
+def test_a_buffer_is_held_until_the_step_is_over():
+    class Temporary:
+        def __buffer__(self, flags):
+            return memoryview(np.ones(500))
+
+        def __release_buffer__(self, view):
+            view.obj[:] = -1  # as freeing it might
+
+    opt = Adam([np.zeros(500), np.zeros(500)], lr=0.1)
+    for _ in range(5):
+        opt.step([Temporary(), SparseRows(np.arange(500), Temporary())])
+    assert np.allclose(opt.params, -0.5)

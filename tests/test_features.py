@@ -10,6 +10,7 @@ from reference import Reference
 from numba_optim import Adam, AdamW, SparseRows
 
 
+@pytest.mark.portable
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_sparse_rows_with_master_weights_clipping_and_bounds(backend, optimizer):
     low = np.linspace(-2, 0, 30, dtype=np.float16)[:, None]

@@ -250,3 +250,12 @@ def test_a_cached_njit_function(tmp_path):
         ["-1.0", "0"],
         ["-1.0", "1"],
     ]
+
+
+@pytest.mark.portable
+def test_a_change_of_the_target_variable_is_seen(monkeypatch):
+    for _ in range(2):
+        adam_step(*buffers(), 1)
+    monkeypatch.setenv("NUMBA_OPTIM_TARGET", "rocm")
+    with pytest.raises(ValueError, match="NUMBA_OPTIM_TARGET"):
+        adam_step(*buffers(), 1)

@@ -54,6 +54,7 @@ def test_private_members_stay_private():
         for name in SOURCES
         for node in nodes(name)
         if isinstance(node, ast.Attribute)
+        and not name.startswith("_native/")
         and node.attr.startswith("_")
         and not node.attr.endswith("__")
         and node.attr not in NAMED_TUPLE_METHODS

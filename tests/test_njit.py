@@ -1,6 +1,8 @@
 """An optimizer as an argument of compiled code."""
 
+import contextlib
 import copy
+import functools
 import gc
 import threading
 import weakref
@@ -8,7 +10,7 @@ import weakref
 import numba
 import numpy as np
 import pytest
-from helpers import OPTIMIZERS, bits, noise, python, snapshot
+from helpers import OPTIMIZERS, bits, calls, noise, python, snapshot
 
 from numba_optim import Adam, AdamW, functional, schedules
 
@@ -40,6 +42,7 @@ def test_every_option_gives_pythons_bits(optimizer):
         assert snapshot(opt) == snapshot(twin)
 
 
+@pytest.mark.portable
 def test_skips_and_flags():
     @numba.njit
     def flagged(opt, grad, scale, found):
@@ -159,3 +162,70 @@ def test_the_functional_step_takes_complex_arrays():
     assert bits([p, v]) == bits([opt.params, opt.state["param"]["exp_avg_sq"]])
     with pytest.raises(numba.TypingError, match="real or complex"):
         step(p, p, m.real.copy(), v)
+
+
+@pytest.mark.portable
+def test_a_failed_step_can_be_caught():
+    @numba.njit
+    def attempt(opt, grads):
+        failed = 0
+        for grad in grads:
+            try:
+                opt.step(grad)
+            except Exception:
+                failed += 1
+        return failed
+
+    opt, good, bad = Adam(np.zeros(2), lr=1.0), np.ones(2), np.ones(3)
+    assert attempt(opt, (good, bad, good, bad, good)) == 2
+    assert opt.params.round(6).tolist() == [-3, -3]
+    few = calls(lambda: attempt(opt, (good, good, good, bad, good)))
+    assert calls(lambda: attempt(opt, (bad, good, good, good, good))) == few  # and not in Python
+
+
+@pytest.mark.filterwarnings("ignore::numba.NumbaPendingDeprecationWarning")  # of plain lists
+@pytest.mark.parametrize("container", [tuple, list])
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_call_leaves_no_cost_and_no_reference(container, fails):
+    @numba.njit
+    def step_all(optimizers, grad):
+        for opt in optimizers:
+            opt.step(grad)
+
+    opt, grad = Adam(np.zeros(2)), np.ones(2)
+    opt.step(grad)
+    before, alive = calls(functools.partial(opt.step, grad)), weakref.ref(opt.params)
+    with pytest.raises(ValueError, match="has shape") if fails else contextlib.nullcontext():
+        step_all(container([opt]), np.ones(2 + fails))
+    opt.step(grad)
+    assert calls(functools.partial(opt.step, grad)) == before
+    del opt
+    gc.collect()
+    assert alive() is None
+
+
+def set_lr(opt):
+    opt.lr = 10.0
+
+
+def edit_a_group(opt):
+    opt.param_groups[0]["lr"] = 10.0
+
+
+@pytest.mark.parametrize("edit", [set_lr, edit_a_group, lambda opt: opt.scale_lr(10)])
+def test_an_edit_from_objmode_applies_at_the_next_step(edit):
+    opt = Adam(np.zeros(1), lr=1.0)
+
+    def in_python():
+        edit(opt)
+
+    @numba.njit
+    def loop(opt, grad):
+        opt.step(grad)
+        with numba.objmode():
+            in_python()
+        opt.step(grad)
+        opt.step(grad)
+
+    loop(opt, np.ones(1))
+    assert opt.params.round(5) == -21

@@ -12,6 +12,7 @@ from numba_optim import Adam, AdamW, Patch, SparseRows, schedules
 PACKED = {"state_dtype": "packed"}
 
 
+@pytest.mark.portable
 def test_the_bit_layout(backend):
     """These codes are a stored format. The values are worked out from docs/memory.md."""
     one = 70 << 2 << 7  # a root of 2^0, less an offset that float32 cannot see

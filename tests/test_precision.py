@@ -192,3 +192,32 @@ def test_a_bfloat16_second_moment_warns_after_an_edit_and_in_a_function():
             functional.adam_step(np.zeros(1), np.ones(1), np.zeros(1), np.zeros(1, bfloat16), step)
     """
     assert python(source, PYTHONWARNINGS="always").stderr.count("stops decaying") == 1
+
+
+@pytest.mark.portable
+@pytest.mark.parametrize("dtype", ["f8", "f4", "f2", bfloat16, "c8", "c16"])
+def test_each_dtype_in_a_view_follows_the_reference(dtype):
+    def reals(array):
+        return np.ascontiguousarray(wide(array)).view(float)
+
+    memory = noise((40, 9), dtype)
+    reference, untouched = Reference("AdamW", reals(memory[:, ::2]), lr=0.1), bits(memory[:, 1::2])
+    opt = AdamW(memory[:, ::2], lr=0.1)
+    for step in range(3):
+        opt.step(noise((5, 40), dtype, step).T)
+        reference.step(reals(noise((5, 40), dtype, step).T))
+    state, tolerance = opt.state["param"], 1e-10 if dtype in ("f8", "c16") else 5e-6
+    assert_close(reals(state.get("master", opt.params)), reference.p, tolerance)
+    assert_close(reals(state["exp_avg_sq"]), reference.v, tolerance)
+    assert bits(memory[:, 1::2]) == untouched
+
+
+@pytest.mark.portable
+def test_a_signalling_nan_gives_no_warning(tmp_path):
+    opt = Adam(np.uint16([0x7D00, 0]).view("f2"), average=0.5)
+    opt.save(tmp_path / "file")
+    opt.reset()
+    wider = Adam(np.zeros(2))
+    wider.load(tmp_path / "file", strict=False)
+    assert np.isnan(wider.params).tolist() == [True, False]
+    assert (opt.averaged().view("u2") > 0x7C00).tolist() == [True, False]

@@ -19,6 +19,7 @@ def unpickle(name, folder=FOLDER):
     return pickle.loads((folder / f"{name}.pickle").read_bytes())
 
 
+@pytest.mark.portable
 @pytest.mark.parametrize("source", ["checkpoint", "state dict", "pickle"])
 @pytest.mark.parametrize(
     ("optimizer", "folder"), [*((each, FOLDER) for each in OPTIMIZERS), (AdamW, ADDITIONS)]

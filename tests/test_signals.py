@@ -124,3 +124,84 @@ def test_fork_while_another_thread_compiles(tmp_path):
         print(os.waitpid(child, 0)[1])
     """
     assert python(source, NUMBA_CACHE_DIR=str(tmp_path)).stdout.split() == ["0"]
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_ctrl_c_leaves_whole_steps(backend, sparse):
+    source = """
+        import random, signal, standin
+        from backends import Backend
+        standin.connect()
+        backend, sparse = Backend(sys.argv[1], sys.argv[2] == "True"), sys.argv[3] == "True"
+        params = [np.zeros(9000), np.zeros((40, 6), "f4")[:, ::2], np.zeros(3, "f4")]
+        grads = backend.put([np.ones_like(p) for p in params])
+        if sparse:
+            grads[2] = SparseRows([0, 1, 2], np.ones(3, "f4"))
+        options = dict(betas=(0, 0.5), eps=0, skip_nonfinite=True)  # each step moves by 1
+        opt = backend.make(Adam, params, lr=lambda n: 1.0, **options)
+        opt.step(grads)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT))
+        random.seed(0)
+        for _ in range(150):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 3e-3))
+                for _ in range(2000):  # bounded, as Python drops an interrupt in a finalizer
+                    opt.step(grads)
+                signal.setitimer(signal.ITIMER_REAL, 0)
+            except KeyboardInterrupt:
+                pass
+            for p, state in zip(opt.params, opt.state.values()):
+                assert state["step"] == opt.steps and (np.round(p) == -opt.steps).all()
+        print(opt.steps)
+    """
+    assert int(python(source, backend.target, backend.on_device, sparse).stdout) > 10
+
+
+@pytest.mark.parametrize("loop", ["steps", "steps with a temporary", "catches failing steps"])
+def test_ctrl_c_in_a_compiled_call_is_raised_when_it_returns(loop):
+    source = """
+        import numba, signal, time
+        @numba.njit
+        def train(opt, grad, steps):
+            for _ in range(steps):
+                try:
+                    opt.step(grad)
+                except Exception:
+                    pass
+        failing = "failing" in sys.argv[1]
+        grad, kept = np.ones(2000 + failing), Adam(np.zeros(2000))
+        make = lambda: Adam(np.zeros(2000)) if "temporary" in sys.argv[1] else kept
+        train(kept, grad, 1)
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        for _ in range(5):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 0.02)
+                for _ in range(200):
+                    train(make(), grad, 300 if failing else 20_000)
+                print("lost")
+            except KeyboardInterrupt:
+                print("raised")
+    """
+    assert python(source, loop).stdout.split() == ["raised"] * 5
+
+
+def test_a_handler_in_c_and_its_flags_stay(tmp_path):
+    source = """
+        import ctypes, faulthandler, signal
+        def action():
+            room = (ctypes.c_int64 * 32)()
+            ctypes.CDLL(None).sigaction(signal.SIGUSR1, None, room)
+            return room[:2], room[17] & 0xF0000000  # the handler, its mask, and Linux's flags
+        for number in (signal.SIGTERM, signal.SIGUSR1):
+            signal.signal(number, lambda *_: print("python", flush=True))
+        faulthandler.register(signal.SIGTERM, chain=True)
+        signal.siginterrupt(signal.SIGUSR1, False)
+        before, opt = action(), Adam(np.zeros(1))
+        opt.step(np.ones(1)), opt.save("file"), opt.load("file")
+        signal.raise_signal(signal.SIGTERM)
+        print(action() == before)
+    """
+    done = python(source, cwd=tmp_path)
+    assert done.stdout.split() == ["python", "True"]
+    assert "most recent call first" in done.stderr

@@ -1,8 +1,8 @@
 """An optimizer's parts, and keeping its plan in line with its options."""
 
-import contextlib
 import ctypes
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,7 +51,8 @@ class Engine:
         self.algorithm, self.parameters, self.target = algorithm, parameters, target
         self.lock = fork_safe_lock()
         self.groups = groups = Groups(algorithm.name, options, parameters)
-        self.state = State(parameters, groups, target)
+        with np.errstate(invalid="ignore"):
+            self.state = State(parameters, groups, target)
         shapes = [view.shape for view in parameters.views]
         self.plan = Plan(algorithm.rule, shapes, len(groups.options))
         self.plan.table.counts = self.state.counts.address
@@ -68,11 +69,12 @@ class Engine:
     def steps(self) -> int:
         return self.target.steps_completed(self.state.counts)
 
-    @contextlib.contextmanager
+    @contextmanager
     def exclusive(self) -> Iterator[None]:
         """Keep other threads and signal handlers away, while the state is read or written whole."""
-        with self.lock, uninterrupted(), contextlib.ExitStack() as stack:
-            if self._turnstile and self._turnstile.loans:
+        # Copying a signalling NaN to another dtype is no fault.
+        with self.lock, uninterrupted(), np.errstate(invalid="ignore"), ExitStack() as stack:
+            if self._turnstile and self._turnstile.in_use():
                 self._turnstile.enter()
                 stack.callback(self._turnstile.leave)
             yield
@@ -83,7 +85,14 @@ class Engine:
             self.parameters.check()
             self.parameters.note_change()
             self._turnstile = self._turnstile or Turnstile(self.binder.binding)
+            self._turnstile.gate.needs_python = False
             return Loan(owner, self, self._turnstile)
+
+    def editable_groups(self) -> list[GroupOptions]:
+        """`param_groups`. A compiled loop that is running looks for edits at its next step."""
+        if self._turnstile:
+            self._turnstile.gate.needs_python = True
+        return self.groups.public
 
     def refuse_lending(self) -> None:
         if not self.binder.binding.run:

@@ -22,15 +22,16 @@ from .._kernels.records import accessor, clear, on_stack
 from .._kernels.scalars import L2, NO_EPS, Group, Rule
 from .._kernels.table import NOTHING, Axis, Factors, Row, Table, Verdict, Work, axis_at, row_at
 from .._kernels.variant import Variant
+from .._native.compiling import free, malloc
 from .._plan.buffer_binding import IN_PLACE, add_buffer, group_at, new_extents, start_row
 from .._plan.describe import description_at, new_description, unpack
 from .._plan.geometry import arrange, bind_operand, most_axes, settle
 from .._plan.numba_arrays import interleaved, keep_alive, packed, share_a_byte
 from .._targets.cpu.kernels import update_source
-from .._targets.cpu.tiles import make_walk
+from .._targets.cpu.tiles import SCRATCH_BYTES, make_walk
 
 work_at, factors_at, verdict_at = accessor(Work), accessor(Factors), accessor(Verdict)
-MISSHAPEN, OVERLAPPING = 1, 2
+MISSHAPEN, OVERLAPPING, NO_MEMORY = 1, 2, 4
 OPERANDS = PARAM, GRAD, EXP_AVG, EXP_AVG_SQ
 
 
@@ -82,6 +83,8 @@ def allow_in_njit(function: Callable[..., None], rule: Rule, decoupled: bool, de
                     "param, exp_avg and exp_avg_sq must not share memory, and a grad that overlaps "
                     "one of them must be exactly param; pass a copy"
                 )
+            if problem == NO_MEMORY:
+                raise MemoryError("there is no memory for the buffers of a strided step")
 
         return rename(compiled, function.__name__)
 
@@ -134,7 +137,11 @@ def _make_run(arrays: tuple[Type, ...], rule: Rule, decoupled: bool) -> Callable
         decide.judge(table, 1.0, False)
         advance(table, 0, 1)
         if strided and row.axis_count != 0:
-            walk(0, table, row, 0, row.size, 0)
+            scratch = malloc(SCRATCH_BYTES)
+            if scratch == 0:
+                return NO_MEMORY
+            walk(0, table, row, 0, row.size, 0, scratch)
+            free(scratch)
         else:
             update(table, row, row.addresses, 0, row.size, 0)
         return 0

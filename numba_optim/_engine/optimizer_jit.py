@@ -8,8 +8,9 @@ from numba.core import cgutils
 from .._kernels.jit import Site, Type, Value, intrinsic
 from .._kernels.records import WORD, words_at
 from .._native.compiling import call
-from .._plan.jit_binding import Order, Terms, order_at, terms_at
+from .._plan.jit_binding import RETURNED, Order, Terms, order_at, terms_at
 from .._plan.numba_arrays import keep_alive, pack_description, stack_words
+from .lending import StepError
 
 
 class Outcome(NamedTuple):
@@ -55,18 +56,16 @@ def _unbox(kind: Type, optimizer: Value, c: Any) -> object:
     def expire() -> None:
         """If a container keeps the loan, the optimizer may be edited before its next step."""
         with builder.if_then(builder.not_(failed)):
-            place = builder.add(builder.extract_value(value, 2), WORD(Terms.checked.offset))  # type: ignore[attr-defined]
-            builder.store(WORD(0), builder.inttoptr(place, WORD.as_pointer()))
-            c.context.nrt.decref(builder, kind, value)
+            place = builder.add(builder.extract_value(value, 2), WORD(Terms.phase.offset))  # type: ignore[attr-defined]
+            builder.store(WORD(RETURNED), builder.inttoptr(place, WORD.as_pointer()))
 
-    c.context.nrt.incref(builder, kind, value)  # so that the loan outlives `expire`
     return extending.NativeValue(value, is_error=failed, cleanup=expire)
 
 
 @extending.box(OptimizerType)
 def _box(kind: Type, value: Value, c: Any) -> Value:
     loan = c.builder.inttoptr(c.builder.extract_value(value, 1), c.pyapi.pyobj)
-    owner = c.pyapi.object_getattr_string(loan, "owner")
+    owner = c.pyapi.call_method(loan, "weak_owner")
     c.context.nrt.decref(c.builder, kind, value)
     return owner
 
@@ -79,24 +78,17 @@ def _order_for(site: Site, grads: Value) -> Value:
     return stack_words(site, [WORD(len(given)), *[WORD(0)] * (len(Order._fields_) - 1), *given])
 
 
-@intrinsic(types.void)
-def _step_in_python(site: Site, optimizer: Value, order: Value) -> None:
-    builder, python = site.builder, site.context.get_python_api(site.builder)
-    state = python.gil_ensure()
-    address = python.long_from_longlong(order)
-    loan = builder.inttoptr(builder.extract_value(optimizer, 1), python.pyobj)
-    result = python.call_method(loan, "step", [address])
-    python.decref(address)
-    python.decref(result)
-    python.gil_release(state)
-    with builder.if_then(cgutils.is_null(builder, result), likely=False):
-        site.context.call_conv.return_exc(builder)
+@intrinsic(types.NamedTuple((types.boolean, types.Optional(types.float64)), Outcome))
+def _outcome(site: Site, skipped: Value, norm: Value, has_norm: Value) -> Value:
+    """With a conditional expression, the type would depend on how Python arranges its bytecode."""
+    optional = cgutils.make_anonymous_struct(site.builder, (norm, has_norm))
+    return site.context.make_tuple(site.builder, site.result, (skipped, optional))
 
 
 @extending.overload_attribute(OptimizerType, "steps")
 def _get_steps(optimizer: Any) -> object:
     def steps(optimizer: Any) -> int:
-        return words_at(terms_at(optimizer.terms).gate.binding.table.counts)[0]
+        return words_at(terms_at(optimizer.terms).counts)[0]
 
     return steps
 
@@ -122,9 +114,9 @@ def _step(optimizer: Any, grads: Any, grad_scale: Any = None, found_inf: Any = N
         order.unscales = unscales
         order.grad_scale = grad_scale if unscales else 1.0
         order.found_inf = bool(found_inf) if flagged else -1
-        if call(terms_at(optimizer.terms).function, (optimizer.terms, order.here)) != 0:
-            _step_in_python(optimizer, order.here)
-        keep_alive(grads)
-        return Outcome(order.skipped != 0, order.norm if order.has_norm else None)
+        if call(terms_at(optimizer.terms).function, (optimizer.terms, order.here)) == 0:
+            raise StepError("the optimizer's step failed")
+        keep_alive((optimizer, grads))
+        return _outcome(order.skipped != 0, order.norm, order.has_norm != 0)  # type: ignore[no-any-return]
 
     return step

@@ -9,6 +9,7 @@ import os
 import secrets
 import shutil
 import struct
+import sys
 import tokenize
 import zipfile
 import zlib
@@ -70,6 +71,29 @@ def _is_path(file: object) -> TypeGuard[Path]:
     return not hasattr(file, "read") and not hasattr(file, "write")
 
 
+def _sync(descriptor: int) -> None:
+    os.fsync(descriptor)
+    if sys.platform == "darwin":  # where `fsync` leaves the data in the drive's own cache
+        import fcntl
+
+        with contextlib.suppress(OSError):  # a network drive may not have this
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+
+
+def _replace(draft: str, final: str) -> None:
+    try:
+        os.replace(draft, final)
+    except PermissionError as error:
+        if sys.platform != "win32":
+            raise
+        message = (
+            "cannot replace the file, most likely because this or another program has it open, "
+            "as np.load does until its result is closed; close it, or save under another name. "
+            "The earlier file is unchanged"
+        )
+        raise PermissionError(errno.EACCES, message, final) from error
+
+
 def write_archive(path: Any, members: Arrays) -> None:
     """Replace a path durably, or write to a file object."""
     if not _is_path(path):  # it may not be readable, so it gets no seal
@@ -93,8 +117,8 @@ def write_archive(path: Any, members: Arrays) -> None:
             _write_zip(file, members, SEAL + b"0" * DIGITS)
             file.write(_checksum(file, file.seek(0, os.SEEK_END) - DIGITS))
             file.flush()
-            os.fsync(file.fileno())
-        os.replace(draft, final)
+            _sync(file.fileno())
+        _replace(draft, final)
     except BaseException:
         with contextlib.suppress(OSError):
             os.unlink(draft)
@@ -102,7 +126,7 @@ def write_archive(path: Any, members: Arrays) -> None:
     with contextlib.suppress(OSError):  # Windows and some file systems cannot sync a folder
         descriptor = os.open(folder, os.O_RDONLY)
         try:
-            os.fsync(descriptor)
+            _sync(descriptor)
         finally:
             os.close(descriptor)
 

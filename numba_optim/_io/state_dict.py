@@ -64,9 +64,11 @@ def same_keys(found: Any, wanted: Any, what: str) -> None:
 
 def check_origin(saved: Any, contents: Contents, strict: bool) -> None:
     """Refuse what a newer release or another algorithm has saved."""
-    number = saved.get("format") if isinstance(saved, Mapping) else None
-    if type(number) is not int or number < 1:
-        raise CheckpointError("this is not a numba_optim state: it has no valid 'format' entry")
+    try:
+        number = whole_number(saved.get("format") if isinstance(saved, Mapping) else None, "", 1)
+    except (TypeError, ValueError):
+        message = "this is not a numba_optim state: it has no valid 'format' entry"
+        raise CheckpointError(message) from None
     if number > FORMAT:
         raise CheckpointError(
             f"the state has format {number}, newer than the format {FORMAT} that this "

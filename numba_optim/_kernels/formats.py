@@ -1,7 +1,6 @@
 """How elements are stored, for NumPy and, as a code of one byte, for compiled code."""
 
 import functools
-import importlib
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -74,7 +73,7 @@ def is_floating(dtype: DType) -> bool:
 def dtype_named(name: str) -> DType:
     if name == "bfloat16":
         # This registers the name. It is done late, as it can take longer than importing Numba.
-        importlib.import_module("ml_dtypes")
+        import ml_dtypes  # noqa: F401
     return np.dtype(name)
 
 

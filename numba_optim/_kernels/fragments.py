@@ -6,7 +6,6 @@ that serve arrays, which these functions never touch. Together that is three tim
 """
 
 import functools
-import importlib
 from collections.abc import Callable
 
 from numba import extending, types
@@ -73,7 +72,9 @@ class _Typing(typing.Context):
         super().install_registry(registry, *args, **options)
 
     def load_additional_registries(self) -> None:
-        self.install_registry(importlib.import_module("numba.core.typing.mathdecl").registry)
+        from numba.core.typing import mathdecl
+
+        self.install_registry(mathdecl.registry)
 
 
 class _Target(cpu.CPUContext):
@@ -95,9 +96,9 @@ class _Target(cpu.CPUContext):
         """There is no memory to manage, so Numba's run time is not linked in."""
 
     def load_additional_registries(self) -> None:
-        for name in ("builtins", "iterators", "numbers", "rangeobj", "tupleobj"):
-            importlib.import_module(f"numba.cpython.{name}")
-        self.install_registry(importlib.import_module("numba.cpython.mathimpl").registry)
+        from numba.cpython import builtins, iterators, mathimpl, numbers, rangeobj, tupleobj  # noqa
+
+        self.install_registry(mathimpl.registry)
 
 
 class _Unoptimised(codegen.JITCodeLibrary):

@@ -203,7 +203,7 @@ def on_stack(item: type[R], count: int = 1, size: int = 0) -> Callable[[], R]:
     def allocate(site: Site) -> Value:
         with site.builder.goto_entry_block():
             room = site.builder.alloca(ir.ArrayType(BYTE, count * site.result.stride + size))
-        room.align = 64 if size > 4096 else 8
+        room.align = 8
         return site.builder.bitcast(room, BYTE.as_pointer())
 
     return intrinsic(Pointer(item))(allocate)

@@ -5,79 +5,133 @@ import functools
 import hashlib
 import os
 import pickle
-import tempfile
+import sys
 from collections.abc import Callable, Iterator
-from importlib import resources
-from importlib.resources.abc import Traversable
 from pathlib import Path
-from typing import TypeVar
+from types import CodeType, ModuleType
+from typing import Any, TypeVar
 
-from numba.core.caching import FunctionCache
+import llvmlite
+import numba
+import numpy as np
+from numba.misc.appdirs import user_cache_dir
 
 T = TypeVar("T")
 CHECKSUM_BYTES = hashlib.sha256().digest_size
+# Numba's settings with these in their names change no code. Any other one is taken to.
+HARMLESS_SETTINGS = "NUMBA_OPTIM", "THREAD", "CACHE", "WARN", "COLOR"
+
+# The package's modules as they were imported. A reload of this module must not forget them.
+_imported: dict[ModuleType, Any] = globals().get("_imported", {})
+_source_digest = globals().get("_source_digest", hashlib.sha256())
 
 
-def _sources(folder: Traversable) -> Iterator[bytes]:
-    for entry in sorted(folder.iterdir(), key=lambda entry: entry.name):
-        if entry.name.endswith((".py", ".pyc")):
-            yield entry.read_bytes()
-        elif entry.is_dir() and entry.name != "__pycache__":
-            yield from _sources(entry)
+def note_modules(package: str) -> None:
+    """Take the package's code into every key. Files that change later are not what is running."""
+    for name in sorted(name for name in list(sys.modules) if name.startswith(f"{package}._")):
+        if (module := sys.modules[name]) not in _imported:
+            spec = _imported[module] = module.__spec__
+            source = spec.loader.get_source(name) or repr(_meaning(spec.loader.get_code(name)))  # type: ignore[union-attr]
+            _source_digest.update(source.encode())
 
 
-# Taken at import: files that are upgraded later no longer match the code that is running.
-_SOURCE_DIGEST = hashlib.sha256(b"".join(_sources(resources.files("numba_optim")))).digest()
+def _meaning(value: object) -> object:
+    """Bytecode without what differs between runs: its file's path, and the order of its sets."""
+    if isinstance(value, CodeType):
+        names = value.co_names, value.co_varnames, value.co_freevars
+        return value.co_code, names, list(map(_meaning, value.co_consts))
+    return sorted(map(repr, value)) if isinstance(value, frozenset) else value
+
+
+def _numba_settings() -> list[tuple[str, str]]:
+    """Numba reads its environment variables again when it compiles, so they count too."""
+    settings = {name: value for name, value in vars(numba.config).items() if name.isupper()}
+    settings |= {name: value for name, value in os.environ.items() if name.startswith("NUMBA_")}
+    return sorted(
+        (name, repr(value))
+        for name, value in settings.items()
+        if not any(word in name for word in HARMLESS_SETTINGS)
+    )
+
+
+# The layout of Python's objects is compiled in, and differs in free-threaded and debug builds.
+_TOOLCHAIN = (
+    (sys.hexversion, getattr(sys, "abiflags", ""), object.__basicsize__, sys.flags.optimize),
+    (numba.__version__, llvmlite.__version__, np.__version__),
+    _numba_settings(),  # LLVM is set up once, with the settings of that time
+)
 
 
 def digest(*key: object) -> str:
-    """A name for what the package's source and `key` determine."""
-    return hashlib.sha256(_SOURCE_DIGEST + repr(key).encode()).hexdigest()[:32]
+    """A name for the code that this package, this toolchain and `key` determine."""
+    for module, spec in _imported.items():
+        if module.__spec__ is not spec:
+            raise RuntimeError(
+                f"{module.__name__} has been reloaded, so new machine code might not fit the code "
+                "that is running; restart Python"
+            )
+    whole = _source_digest.digest() + repr((_TOOLCHAIN, _numba_settings(), key)).encode()
+    return hashlib.sha256(whole).hexdigest()[:32]
+
+
+def _candidate_folders() -> Iterator[Path]:
+    """Those that Numba uses, in its order. Numba's own search needs a source file on disk."""
+    if numba.config.CACHE_DIR:
+        yield Path(numba.config.CACHE_DIR, "numba_optim")
+    if not getattr(sys, "frozen", False):  # a bundled program may be unpacked anew at each start
+        yield Path(__file__).with_name("__pycache__")
+    yield Path(user_cache_dir("numba", appauthor=False), "numba_optim")
 
 
 @functools.cache
 def folder() -> Path | None:
-    """Where Numba would cache this file's functions, or None if nowhere is writable."""
-    try:
-        return Path(FunctionCache(digest).cache_path)
-    except RuntimeError:
-        return None
+    """The first folder that can be written, if there is one."""
+    for place in map(Path.absolute, _candidate_folders()):
+        with contextlib.suppress(OSError):
+            place.mkdir(parents=True, exist_ok=True)
+            (probe := _draft_in(place)).write_bytes(b"probe")
+            probe.unlink()
+            return place
+    return None
 
 
-def _read(name: str) -> bytes | None:
-    place = folder()
+def _draft_in(place: Path) -> Path:
+    """Not from `tempfile`, which on Windows retries for hours in a protected folder."""
+    return place / f"{os.urandom(8).hex()}.tmp"
+
+
+def _read(file: Path) -> bytes | None:
     with contextlib.suppress(OSError):
-        whole = (place / name).read_bytes() if place else b""
+        whole = file.read_bytes()
         checksum, content = whole[:CHECKSUM_BYTES], whole[CHECKSUM_BYTES:]
-        if hashlib.sha256(name.encode() + content).digest() == checksum:
+        if hashlib.sha256(file.name.encode() + content).digest() == checksum:
             return content
     return None
 
 
-def _write(name: str, content: bytes) -> None:
+def _write(file: Path, content: bytes) -> None:
     """A full disk only means that the next process compiles again."""
-    if place := folder():
-        with contextlib.suppress(OSError), tempfile.TemporaryDirectory(dir=place) as private:
-            draft = Path(private, name)
-            draft.write_bytes(hashlib.sha256(name.encode() + content).digest() + content)
-            os.replace(draft, place / name)
+    draft = _draft_in(file.parent)
+    with contextlib.suppress(OSError):
+        try:
+            draft.write_bytes(hashlib.sha256(file.name.encode() + content).digest() + content)
+            draft.replace(file)
+        finally:
+            draft.unlink(missing_ok=True)
 
 
 def cached(name: str, build: Callable[[], T]) -> T:
     """What `build` returns, or returned in an earlier process. `name` must hold a `digest`."""
-    if (content := _read(f"{name}.code")) is not None:
+    if (place := folder()) is None:
+        return build()
+    if (content := _read(place / f"{name}.code")) is not None:
         return pickle.loads(content)  # type: ignore[no-any-return]
     built = build()
-    _write(f"{name}.code", pickle.dumps(built))
+    _write(place / f"{name}.code", pickle.dumps(built))
     return built
 
 
 def report() -> str:
-    """Whether the cache works, found by trying it."""
-    token = os.urandom(8)
-    name = f"probe_{token.hex()}"
-    _write(name, token)
-    if (place := folder()) and _read(name) == token:
-        (place / name).unlink()
+    if place := folder():
         return f"working, in {place}"
     return "not working, so each process compiles anew; set NUMBA_CACHE_DIR to a writable folder"

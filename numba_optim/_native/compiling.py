@@ -2,11 +2,11 @@
 
 import ctypes
 import functools
+import itertools
 import platform
 from collections.abc import Callable
 from typing import TypeVar
 
-import llvmlite
 import llvmlite.binding as llvm
 import numba
 from llvmlite import ir
@@ -14,7 +14,7 @@ from numba.core import cgutils, codegen
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
-from .._guards import uninterrupted
+from .._guards import uninterrupted, wait_at_fork
 from .._kernels import fragments
 from .._kernels.jit import Site, Value, intrinsic, jitable
 from .._kernels.records import WORD
@@ -22,14 +22,21 @@ from .cache import cached, digest
 
 Function = Callable[..., int]
 T = TypeVar("T")
-# Machine code is used by address, so it is never collected.
-_libraries: dict[str, codegen.CodeLibrary] = {}
+# LLVM has one namespace for the process, in which the package may be imported more than once.
+_PREFIX = next(
+    prefix for n in itertools.count() if not llvm.address_of_symbol(prefix := f"numba_optim_{n}_")
+)
+llvm.add_symbol(_PREFIX, 1)
+wait_at_fork(llvm.ffi.lib._lock._lock)  # any thread takes it, just to free one of LLVM's objects
 
 
 def immortal(value: T) -> T:
     """For what is used by address. A global would be freed at exit, maybe before its last use."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
     return value
+
+
+_libraries: dict[str, codegen.CodeLibrary] = immortal({})
 
 
 @functools.cache
@@ -48,8 +55,8 @@ def has_float16() -> bool:
 
 def c_function(function: Function, settings: object = (), parallel: bool = False) -> int:
     """The address of a C function. `settings` must tell closures of one `def` apart."""
-    toolchain = processor(), numba.__version__, llvmlite.__version__, platform.python_version()
-    key = function.__module__, function.__qualname__, settings, parallel, toolchain
+    machine = llvm.get_process_triple(), processor()
+    key = _PREFIX, function.__module__, function.__qualname__, settings, parallel, machine
     name = f"{function.__name__.strip('_')}_{digest(*key)}"
     build = _build_parallel if parallel else _build
 
@@ -107,9 +114,15 @@ def call(site: Site, address: Value, arguments: Value) -> Value:
     return builder.call(function, cgutils.unpack_tuple(builder, words))
 
 
+# The C library's heap. The first two give 0 if there is no memory.
+malloc = numba.types.ExternalFunction("malloc", numba.int64(numba.int64))
+calloc = numba.types.ExternalFunction("calloc", numba.int64(numba.int64, numba.int64))
+free = numba.types.ExternalFunction("free", numba.void(numba.int64))
+
+
 def symbol(name: str, address: int, read: bool = False) -> Callable[[], int]:
     """Make a jitable function that gives an address, or the word there, even from cached code."""
-    name = f"numba_optim_{name}"
+    name = _PREFIX + name
     llvm.add_symbol(name, address)
 
     def emit(site: Site) -> Value:
@@ -129,8 +142,7 @@ class Lazy:
 
     def __init__(self, function: Function, settings: object = (), parallel: bool = False) -> None:
         self._recipe = function, settings, parallel
-        _lazies[-id(self)] = self
-        self._cell = immortal(ctypes.c_int64(-id(self)))
+        self._cell = ctypes.c_int64(-id(immortal(self)))
         self.cell = ctypes.addressof(self._cell)
 
     def address(self) -> int:
@@ -145,11 +157,8 @@ class Lazy:
         return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * count)(self.address())
 
 
-_lazies: dict[int, Lazy] = {}
-
-
 def load(token: int) -> None:
-    _lazies[token].address()
+    ctypes.cast(-token, ctypes.py_object).value.address()
 
 
 def lazily(function: Function) -> Callable[[], int]:

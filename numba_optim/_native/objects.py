@@ -2,7 +2,9 @@
 
 import ctypes
 import functools
+import os
 import platform
+import sysconfig
 from collections.abc import Callable
 from ctypes import c_int32, c_uint8
 from typing import Annotated, Any
@@ -15,6 +17,7 @@ from .._kernels.records import Record, accessor, record, words_at
 from .compiling import Lazy, immortal, symbol
 
 HEAD = object.__basicsize__
+FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
 Head = Annotated[list[int], c_uint8 * (HEAD - 8)]
 Int32 = Annotated[list[int], c_int32 * 1]
 WRITEABLE, FASTCALL = 0x400, 0x80  # a flag of an array, and one of a C function
@@ -123,6 +126,8 @@ new_list, new_int = _c_api("PyList_New", 1), _c_api("PyLong_FromLongLong", 1)
 new_bytearray, attribute = _c_api("PyByteArray_FromStringAndSize", 2), _c_api("PyObject_GetAttr", 2)
 item_of, contains = _c_api("PyObject_GetItem", 2), _c_api("PySequence_Contains", 2, types.int32)
 stored_attribute = _c_api("PyObject_GenericGetAttr", 2)
+copy_dict, slice_list = _c_api("PyDict_Copy", 1), _c_api("PyList_GetSlice", 3)
+new_memoryview = _c_api("PyMemoryView_FromObject", 1)
 call_method = _c_api("PyObject_VectorcallMethod", 4)
 retain, release = _c_api("Py_IncRef", 1, types.void), _c_api("Py_DecRef", 1, types.void)
 append, length_of = _c_api("PyList_Append", 2, types.int32), _c_api("PyObject_Size", 1)
@@ -134,7 +139,13 @@ raised, clear_error = _c_api("PyErr_Occurred", 0), _c_api("PyErr_Clear", 0, type
 raised_a = _c_api("PyErr_ExceptionMatches", 1, types.int32)
 unpack_slice = _c_api("PySlice_Unpack", 4, types.int32)
 clip_slice, index_value = _c_api("PySlice_AdjustIndices", 4), _c_api("PyNumber_AsSsize_t", 2)
-getenv = _c_api("getenv", 1)
+set_attribute = _c_api("PyObject_SetAttr", 3, types.int32)
+take_gil = _c_api("PyGILState_Ensure", 0, types.int32)
+give_gil = _c_api("PyGILState_Release", 1, types.void)
+fetch_error = _c_api("PyErr_Fetch", 3, types.void)
+normalise_error = _c_api("PyErr_NormalizeException", 3, types.void)
+set_error = _c_api("PyErr_SetObject", 2, types.void)
+call_soon = _c_api("Py_AddPendingCall", 2, types.int32)
 
 _NAME = immortal(ctypes.create_string_buffer(b"compiled_step"))
 
@@ -148,6 +159,31 @@ none, true, false, dict_type, list_type, tuple_type, float_type, int_type, ndarr
     identity(getattr(value, "__name__", str(value)), value)
     for value in (None, True, False, dict, list, tuple, float, int, np.ndarray)
 )
+
+
+def environment_has(name: str) -> Callable[[], bool]:
+    """Make a jitable function that tells whether a variable is in `os.environ`.
+
+    C's `getenv` would not do: Windows has several copies of it, and it is not thread-safe.
+    """
+    variables = identity("environment", getattr(os.environ, "_data", os.environ))
+    key = identity(name, getattr(os.environ, "encodekey", str)(name))
+    return jitable(lambda: contains(variables(), key()) != 0)
+
+
+def _api(name: str, count: int) -> Callable[..., int | None]:
+    return ctypes.PYFUNCTYPE(ctypes.c_void_p, *[ctypes.c_void_p] * count)((name, ctypes.pythonapi))
+
+
+_this_thread, _next_thread = _api("PyThreadState_Get", 0), _api("PyThreadState_Next", 1)
+_interpreter = _api("PyInterpreterState_Get", 0)
+_first_thread = _api("PyInterpreterState_ThreadHead", 1)
+
+
+def is_only_thread() -> bool:
+    """Whether Python knows no other thread. `threading` would miss those that Qt or C started."""
+    this = _this_thread()
+    return _first_thread(_interpreter()) == this and _next_thread(this) is None
 
 
 @record

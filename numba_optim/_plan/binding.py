@@ -13,7 +13,7 @@ from .._kernels.scalars import features_of
 from .._kernels.table import FINITENESS, GROUP_NORMS, NORM, NOTHING, Row, Table, table_at
 from .._native import objects as py
 from .._native.compiling import call, call_lazy, lazily
-from .describe import Description
+from .describe import Description, keep
 from .geometry import arranger, bind_operand, lies_like, same_elements, select_all, settle
 from .status import BAD_RATE, FAILED, FINE, REJECTED
 
@@ -148,11 +148,3 @@ def hand_over(binding: Binding, status: int, held: int, scale: int, found: int) 
         return held
     py.release(held)
     return 0
-
-
-@jitable
-def keep(held: int, value: int) -> int:
-    """Hand a new reference, or 0, over to a list. Gives the object, or 0."""
-    kept = value != 0 and py.append(held, value) == 0
-    py.release(value)
-    return value if kept else 0

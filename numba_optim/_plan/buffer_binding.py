@@ -8,7 +8,7 @@ from .._kernels import operands as op
 from .._kernels.formats import BFLOAT16, COMPLEX, FLOAT16, KIND, item_size
 from .._kernels.jit import jitable
 from .._kernels.operands import COUNT, GRAD, HALF_OUT, PARAM
-from .._kernels.records import accessor, assign, bytes_at, doubles_at, on_stack, words_at
+from .._kernels.records import accessor, assign, doubles_at, on_stack, words_at
 from .._kernels.scalars import Group
 from .._kernels.table import FORMAT_WORDS, Row
 from .._native import objects as py
@@ -25,7 +25,7 @@ COARSE_IS_KNOWN = 16  # a mode: the caller has been warned of a bfloat16 second 
 TARGET_SETTING = "NUMBA_OPTIM_TARGET"
 
 group_at, new_extents = accessor(Group), on_stack(types.int64, 2 * COUNT)
-_setting = py.identity("target_setting", TARGET_SETTING.encode())
+_target_is_set = py.environment_has(TARGET_SETTING)
 
 
 @jitable
@@ -107,8 +107,7 @@ def _bind_buffers(self: int, arguments: int, count: int) -> int:
     if held == 0:
         return 0
     table.ticket += 1  # even if this step is rejected, it changes the row
-    setting = py.getenv(py.bytes_of(_setting()))
-    plain = mode & PARAMS_CHECKED != 0 or setting == 0 or bytes_at(setting)[0] == 0
+    plain = mode & PARAMS_CHECKED != 0 or not _target_is_set()
     plain &= py.type_of(step) == py.int_type() and options != py.none()
     status = FINE if plain and py.type_of(lr) == py.float_type() else REJECTED
     if status == FINE:
@@ -124,7 +123,7 @@ def _bind_buffers(self: int, arguments: int, count: int) -> int:
         operand, buffer = BUFFERS[place], py.tuple_item(buffers, place)
         if buffer == py.none() and (operand == HALF_OUT or (place > 3 and not has_out)):
             continue
-        status = describe(buffer, found) if status == FINE else status
+        status = describe(buffer, found, held) if status == FINE else status
         if status != FINE:
             break
         if operand == PARAM:

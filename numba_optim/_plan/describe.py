@@ -15,7 +15,7 @@ import numpy as np
 
 from .._base import tensors
 from .._base.arrays import View, has_mask
-from .._guards import let_through
+from .._guards import fork_safe_lock, let_through
 from .._kernels.formats import COMPLEX, FLOAT32, FLOAT64, SWAPPED, DType, Format, format_of
 from .._kernels.jit import jitable
 from .._kernels.records import Record, accessor, assign, bytes_at, on_stack, record, words_at
@@ -120,7 +120,7 @@ class Known(Record):
     by_kind_and_size: Annotated[list[int], c_uint8 * (256 * 32)]
 
 
-_known, _learned = immortal(Known()), weakref.WeakSet[type]()
+_known, _learned, _learning = immortal(Known()), weakref.WeakSet[type](), fork_safe_lock()
 description_at, _known_at = accessor(Description), accessor(Known)
 _known_address = symbol("known", _known.here)
 new_description = on_stack(Description, size=16 * MOST_AXES)
@@ -135,13 +135,14 @@ def learn_dtype(dtype: DType) -> None:
 
 
 def _add_type(kind: type, protocol: int, detail: int = 0) -> None:
-    place = _known.count
-    if kind not in _learned and place < MOST_TYPES:
-        # To hold on to a class would keep its module's files from being closed at exit.
-        _learned.add(kind)
-        weakref.finalize(kind, _known.types.__setitem__, place, 0).atexit = False
-        _known.protocols[place], _known.details[place] = protocol, detail
-        _known.types[place], _known.count = id(kind), place + 1
+    with _learning:
+        place = _known.count
+        if kind not in _learned and place < MOST_TYPES:
+            # To hold on to a class would keep its module's files from being closed at exit.
+            _learned.add(kind)
+            weakref.finalize(kind, _known.types.__setitem__, place, 0).atexit = False
+            _known.protocols[place], _known.details[place] = protocol, detail
+            _known.types[place], _known.count = id(kind), place + 1
 
 
 def learn(value: object) -> None:
@@ -229,9 +230,19 @@ def excuse(kinds: int) -> int:
 
 
 @jitable
-def _describe_buffer(value: int, found: Description) -> int:
+def keep(held: int, value: int) -> int:
+    """Hand a new reference, or 0, over to a list. Gives the object, or 0."""
+    kept = value != 0 and py.append(held, value) == 0
+    py.release(value)
+    return value if kept else 0
+
+
+@jitable
+def _describe_buffer(value: int, found: Description, held: int) -> int:
     buffer, known = _new_buffer(), _known_at(_known_address())
-    if py.get_buffer(value, buffer.here, STRIDES_AND_FORMAT) != 0:
+    # The memory may be freed or moved once it is no longer exported, so hold a view of it.
+    view = keep(held, py.new_memoryview(value))
+    if view == 0 or py.get_buffer(view, buffer.here, STRIDES_AND_FORMAT) != 0:
         return excuse(_refusals())
     text, at = bytes_at(buffer.format), 0
     if text[0] == STANDARD or text[0] == NATIVE:
@@ -241,9 +252,9 @@ def _describe_buffer(value: int, found: Description) -> int:
     plain = character != 0 and text[at + is_complex + 1] == 0 and (at == 0 or character != LONG)
     found.format = known.by_character[character] | COMPLEX * is_complex if plain else 0
     found.address = buffer.address
-    status = _take_axes(found, buffer.ndim[0], buffer.shape, buffer.strides, 1)
-    py.release_buffer(buffer.here)  # the caller holds the object, and with it the memory
-    return status
+    found.ndim, found.shape, found.strides = buffer.ndim[0], buffer.shape, buffer.strides
+    py.release_buffer(buffer.here)
+    return FINE
 
 
 @jitable
@@ -268,14 +279,14 @@ def _describe_tensor(value: int, function: int, found: Description) -> int:
     return status
 
 
-def _describe_other(value: int, address: int) -> int:
+def _describe_other(value: int, address: int, held: int) -> int:
     found, known = description_at(address), _known_at(_known_address())
     for place in range(known.count):
         if known.types[place] != py.type_of(value):
             continue
         protocol, detail = known.protocols[place], known.details[place]
         if protocol == BUFFER:
-            return _describe_buffer(value, found)
+            return _describe_buffer(value, found, held)
         if protocol == DLPACK:
             return _describe_tensor(value, detail, found)
         if protocol == ARRAY:
@@ -292,10 +303,10 @@ _other = lazily(_describe_other)
 
 
 @jitable
-def describe(value: int, found: Description) -> int:
-    """Fill `found` from the object at `value`, and give a status."""
+def describe(value: int, found: Description, held: int) -> int:
+    """Fill `found` from the object at `value`, and give a status. `held` must outlive the step."""
     found.on_host, found.trusted, found.writable = 1, 0, 0
     if py.type_of(value) == py.ndarray_type():
         _describe_array(value, found)
         return FINE
-    return call_lazy(_other(), (value, found.here))
+    return call_lazy(_other(), (value, found.here, held))

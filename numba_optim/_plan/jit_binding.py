@@ -4,13 +4,18 @@ import math
 
 from numba import types
 
-from .._kernels.jit import Site, Value, intrinsic
-from .._kernels.records import WORD, Record, accessor, pointer, record, words_at
+from .._kernels.jit import Site, Value, intrinsic, jitable
+from .._kernels.records import WORD, Record, accessor, on_stack, pointer, record, words_at
 from .._kernels.table import NORM
-from .._native.compiling import Lazy, call_lazy
+from .._native import objects as py
+from .._native.compiling import Lazy, call_lazy, symbol
 from .binding import Binding, bind_whole, open_step
 from .describe import description_at, new_description, unpack
 from .status import FINE, REJECTED
+
+# Of the call that made a loan. Only while it is running are the parameters and the options
+# known to be as they were checked, so in the other two phases each step goes through Python.
+RETURNED, RUNNING, STEP_FAILED = range(3)
 
 
 @record
@@ -19,7 +24,7 @@ class Gate(Record):
 
     taken: int  # by the step that is running, or by Python
     binding: Binding
-    needs_python: int  # for every step: a function is the rate
+    needs_python: int  # for the next step: the options may have been edited
     warns: int  # of a norm that is not finite
 
 
@@ -29,7 +34,9 @@ class Terms(Record):
 
     gate: Gate
     function: int  # the address of `_step`
-    checked: int  # the call that checked the parameters and the options is still running
+    phase: int
+    loan: int  # the object
+    counts: int  # as in the table
 
 
 @record
@@ -45,7 +52,8 @@ class Order(Record):
     norm: float
 
 
-terms_at, order_at = accessor(Terms), accessor(Order)
+terms_at, order_at, _new_words = accessor(Terms), accessor(Order), on_stack(types.int64, 3)
+_step_name, _owner_name = (py.identity(name, name) for name in ("step", "owner"))
 
 
 @intrinsic(types.int64)
@@ -57,16 +65,16 @@ def _swap_word(address: int, value: int) -> int:
     return _swap(address, value)
 
 
-def _step(terms_address: int, order_address: int) -> int:
+@jitable
+def _step_here(terms: Terms, order: Order) -> int:
     """Anything but FINE leaves the step to Python, with nothing changed."""
-    terms, order, found = terms_at(terms_address), order_at(order_address), new_description()
     gate, binding, table = terms.gate, terms.gate.binding, terms.gate.binding.table
     scale_is_sound = 0.0 < order.grad_scale < math.inf and 1.0 / order.grad_scale < math.inf
-    if terms.checked == 0 or order.count != table.row_count or not scale_is_sound:
+    if order.count != table.row_count or not scale_is_sound:
         return REJECTED
     if _swap(gate.here, 1) != 0:  # Python waits for its turn, which spinning here would not
         return REJECTED
-    status = open_step(table, order.unscales != 0, 0)
+    status, found = open_step(table, order.unscales != 0, 0), new_description()
     status = REJECTED if gate.needs_python else status
     for slot in range(order.count):
         row, address = table.rows[slot], words_at(order[1])[slot]
@@ -83,6 +91,46 @@ def _step(terms_address: int, order_address: int) -> int:
         status = REJECTED  # it has been skipped, and Python will skip it again
     _swap(gate.here, 0)
     return status
+
+
+def _raise(error: int) -> int:
+    py.set_error(py.type_of(error), error)
+    py.release(error)
+    return -1
+
+
+raise_error = Lazy(_raise)
+_raiser = symbol("raise", raise_error.cell, read=True)
+
+
+@jitable
+def _step_in_python(terms: Terms, order: Order) -> bool:
+    gil, words = py.take_gil(), _new_words()
+    words[0], words[1] = terms.loan, py.new_int(order.here)
+    answer = py.call_method(_step_name(), words.here, 2, 0)
+    py.release(words[1])
+    if answer == 0:
+        # Only a signal handler's exception gets here. The user's compiled code may catch whatever
+        # a step raises, so have Python raise this one as soon as it runs again.
+        py.fetch_error(words.here, words.here + 8, words.here + 16)
+        py.normalise_error(words.here, words.here + 8, words.here + 16)
+        py.call_soon(_raiser(), words[1])
+        py.release(words[0])
+        py.release(words[2])
+    if answer != py.true() and terms.phase == RUNNING:
+        # Numba never releases the arguments of a call that raises, so let the optimizer go now.
+        terms.phase = STEP_FAILED
+        py.set_attribute(terms.loan, _owner_name(), py.none())
+    py.release(answer)
+    py.give_gil(gil)
+    return answer == py.true()
+
+
+def _step(terms_address: int, order_address: int) -> int:
+    """Whether the step was taken, or skipped. Otherwise the caller raises `StepError`."""
+    terms, order = terms_at(terms_address), order_at(order_address)
+    taken = terms.phase == RUNNING and _step_here(terms, order) == FINE
+    return taken or _step_in_python(terms, order)
 
 
 jit_step, swap_word = Lazy(_step), Lazy(_swap_word)

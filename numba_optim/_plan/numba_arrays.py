@@ -11,11 +11,9 @@ from .._kernels.jit import Site, Type, Value, divide, intrinsic, jitable
 from .._kernels.operands import EXP_AVG, EXP_AVG_SQ, GRAD, PARAM
 from .._kernels.records import WORD, words_at
 from .._kernels.table import Row
+from .._native.compiling import calloc, free
 from .buffer_binding import may_be_replaced, may_fold
 from .describe import Description
-
-_calloc = types.ExternalFunction("calloc", types.int64(types.int64, types.int64))
-_free = types.ExternalFunction("free", types.void(types.int64))
 
 
 def stack_words(site: Site, words: list[Value]) -> Value:
@@ -56,10 +54,10 @@ def share_a_byte(row: Row) -> bool:
     bits = 4
     while 1 << bits < 12 * row.size:
         bits += 1
-    memory = _calloc(2 << bits, 8)
+    memory = calloc(2 << bits, 8)
     starts, stops = words_at(memory), words_at(memory + (8 << bits))
     shared = memory == 0 or _find_shared_byte(row, starts, stops, bits)
-    _free(memory)
+    free(memory)
     return shared
 
 

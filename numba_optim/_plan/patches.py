@@ -10,8 +10,8 @@ from .._kernels.records import on_stack
 from .._kernels.table import Axis, row_at
 from .._native import objects as py
 from .._native.compiling import lazily
-from .binding import bind_gradient, binding_at, keep
-from .describe import excuse, new_description
+from .binding import bind_gradient, binding_at
+from .describe import excuse, keep, new_description
 from .sparse import describe_field, values_name
 from .status import FAILED, FINE, REJECTED
 

@@ -13,8 +13,8 @@ from .._kernels.records import bytes_at, clear, ints_at, pointer, words_at
 from .._kernels.table import Row, row_at
 from .._native import objects as py
 from .._native.compiling import lazily
-from .binding import bind_gradient, binding_at, keep
-from .describe import Description, describe, new_description
+from .binding import bind_gradient, binding_at
+from .describe import Description, describe, keep, new_description
 from .geometry import SHORT
 from .status import FAILED, FINE, REJECTED
 
@@ -28,7 +28,7 @@ _indices, values_name = (py.identity(name, name) for name in ("indices", "values
 def describe_field(owner: int, name: int, held: int, found: Description) -> int:
     """Describe an attribute, which `held` keeps alive."""
     value = keep(held, py.attribute(owner, name))
-    return describe(value, found) if value != 0 else FAILED
+    return describe(value, found, held) if value != 0 else FAILED
 
 
 @jitable

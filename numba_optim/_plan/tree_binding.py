@@ -10,8 +10,9 @@ from .._kernels.records import Record, accessor, record, words_at
 from .._kernels.table import Row
 from .._native import objects as py
 from .._native.compiling import Lazy, call_lazy
-from .binding import AS_LEAVES, PARAMS_CHECKED, Binding, bind_whole, hand_over, keep, open_step
-from .describe import Description, describe, excuse, new_description
+from .._native.objects import FREE_THREADED
+from .binding import AS_LEAVES, PARAMS_CHECKED, Binding, bind_whole, hand_over, open_step
+from .describe import Description, describe, excuse, keep, new_description
 from .geometry import lies_like, select_all
 from .patches import patch_binder, patch_type
 from .sparse import sparse_binder, sparse_type
@@ -139,6 +140,9 @@ def _walk_tree(tree: Tree, root: int, first_new: int) -> int:
         planned = tree.containers[index]
         container, left = py.items_of(held)[planned.place], planned.length
         kind, absent = _kind_found(container, planned), container == py.none()
+        if FREE_THREADED and kind <= LIST:  # another thread could free the items under us
+            copy = py.copy_dict(container) if kind == DICT else py.slice_list(container, 0, 2**62)
+            container = keep(held, copy)
         sized = kind == DATACLASS or (kind != OTHER and py.length_of(container) == left)
         while left > 0 and (sized or absent):  # None stands for all that is below it
             item = container if absent else _item(container, kind, child.key, held)
@@ -155,10 +159,10 @@ def _walk_tree(tree: Tree, root: int, first_new: int) -> int:
 
 
 @jitable
-def _check_watched(tree: Tree, index: int, found: Description) -> int:
+def _check_watched(tree: Tree, index: int, held: int, found: Description) -> int:
     """Whether a parameter, or an owner of their memory, is still over the same elements."""
     watched, table = tree.watched[index], tree.binding.table
-    status = describe(watched.object, found)
+    status = describe(watched.object, found, held)
     if status != FINE:
         return OTHER_PARAMS if status == REJECTED else status
     if index < table.row_count:
@@ -181,7 +185,7 @@ def _bind_leaf(binding: Binding, row: Row, leaf: int, held: int, found: Descript
         select_all(row)
         function = sparse_binder() if kind == sparse_type() else patch_binder()
         return call_lazy(function, (binding.here, row.here, leaf, held))
-    status = describe(leaf, found)
+    status = describe(leaf, found, held)
     return bind_whole(binding, row, found) if status == FINE else status
 
 
@@ -191,7 +195,7 @@ def _bind_leaves(tree: Tree, held: int, checked: bool) -> int:
     binding, found, slot, result = tree.binding, new_description(), 0, FINE
     rows, row_count = binding.table.rows, binding.table.row_count
     while slot < (row_count if checked else tree.watched_count):
-        status = FINE if checked else _check_watched(tree, slot, found)
+        status = FINE if checked else _check_watched(tree, slot, held, found)
         if status == FINE and slot < row_count:
             status = _bind_leaf(binding, rows[slot], py.items_of(held)[slot], held, found)
         if status == REJECTED:

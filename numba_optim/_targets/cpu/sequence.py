@@ -10,13 +10,13 @@ from ..._kernels.operands import OUTPUTS
 from ..._kernels.records import words_at
 from ..._kernels.scalars import Rule
 from ..._kernels.table import NOTHING, Row, row_at, table_at
-from ..._native.compiling import Lazy, call, lazily
+from ..._native.compiling import Lazy, call, free, lazily, malloc
 from .kernels import entry_at, link
-from .tiles import make_walk
+from .tiles import SCRATCH_BYTES, make_walk
 
 RELEASES_GIL = 2**15  # elements; for less, getting the GIL back could take longer than the step
 # What `run` reports, besides a negative token. Nothing has been written unless it is DONE.
-DONE, STALE, LARGE, UNLINKED = range(4)  # UNLINKED plus the slot of a row that lacks its kernel
+DONE, STALE, LARGE, NO_MEMORY, UNLINKED = range(5)  # the last plus a row that lacks its kernel
 # What `run` may be told to leave out.
 NO_MEASURE, NO_APPLY = 1, 2
 
@@ -29,8 +29,8 @@ def _by_address(kernel: int, arguments: tuple[int, ...]) -> None:
 _walk_by_address = make_walk(_by_address)
 
 
-def _walk(table: int, row: int, kernel: int, start: int, stop: int, partial: int) -> int:
-    _walk_by_address(kernel, table_at(table), row_at(row), start, stop, partial)
+def _walk(table: int, row: int, kernel: int, start: int, stop: int, partial: int, room: int) -> int:
+    _walk_by_address(kernel, table_at(table), row_at(row), start, stop, partial, room)
     return 0
 
 
@@ -64,7 +64,7 @@ def _boundary(row: Row, place: int) -> int:
     return least(divide(place + row.chunk - 1, row.chunk)[0] * row.chunk, row.size)
 
 
-def _share(address: int, measure: int, part: int, parts: int) -> int:
+def _share(address: int, measure: int, part: int, parts: int, scratch: int) -> int:
     """Do one of `parts` equal shares of a pass: of the update if `measure` is NOTHING."""
     table = table_at(address)
     low, high = 0, table.elements
@@ -81,7 +81,8 @@ def _share(address: int, measure: int, part: int, parts: int) -> int:
             if row.axis_count == 0:
                 call(kernel, (address, row.here, row.addresses.here, start, end, partial))  # type: ignore[attr-defined]
             else:
-                call(_walker(), (address, row.here, kernel, start, end, partial))
+                room = scratch + part * SCRATCH_BYTES
+                call(_walker(), (address, row.here, kernel, start, end, partial, room))
             start = end
         row, low, high = row[1], low - row.size, high - row.size
     return 0
@@ -99,25 +100,30 @@ def _run(address: int, ticket: int, parts: int, omit: int) -> int:
         return LARGE
     decide_step, add_up = words_at(table.decide)[0], _adder() if table.measure != NOTHING else 0
     missing = least(least(share, decide_step), add_up)
-    index = 0
+    index, strided = 0, False
     while index < table.row_count:
         row = table.rows[index]
         if row.size > 0 and not link(row, table.measure):
             return UNLINKED + index
         if row.size > 0 and row.axis_count != 0:
-            missing = least(missing, _walker())
+            missing, strided = least(missing, _walker()), True
         index += 1
     if missing < 0:
         return missing
     parts, measure = parts + (parts == 0), table.measure
+    scratch = malloc(parts * SCRATCH_BYTES) if strided else 0
+    if strided and scratch == 0:
+        return NO_MEMORY
     if measure != NOTHING and omit & NO_MEASURE == 0:
         for part in prange(parts):
-            call(share, (address, measure, types.int64(part), parts))
+            call(share, (address, measure, types.int64(part), parts, scratch))
         call(add_up, (address,))
     if omit & NO_APPLY == 0:
         call(decide_step, (address,))
         for part in prange(parts):
-            call(share, (address, 0, types.int64(part), parts))
+            call(share, (address, 0, types.int64(part), parts, scratch))
+    if strided:
+        free(scratch)
     return DONE
 
 

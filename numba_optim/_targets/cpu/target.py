@@ -12,7 +12,7 @@ from ..._plan.plan import Plan
 from ..._result import StepResult
 from ..protocol import Alarm, Request, Target, outcome
 from . import kernels, sequence
-from .sequence import DONE, NO_APPLY, NO_MEASURE, STALE, UNLINKED
+from .sequence import DONE, NO_APPLY, NO_MEASURE, NO_MEMORY, STALE, UNLINKED
 from .threads import Threads, threading_mode
 
 PAGE = 4096
@@ -76,6 +76,8 @@ class Cpu(Target):
         while (status := threads.launch(plan.address, ticket, omit, timed)) not in (DONE, STALE):
             if status < 0:
                 compiling.load(status)
+            elif status == NO_MEMORY:
+                raise MemoryError("there is no memory for the buffers of a strided step")
             else:
                 with uninterrupted(), global_compiler_lock:
                     kernels.provide(plan.table.rows[status - UNLINKED], plan.table.measure)

@@ -7,18 +7,18 @@ the BLAS threads of the user's next matmul, where the cost lands outside the ste
 import contextlib
 import ctypes
 import functools
-import importlib
 import math
 import os
 import sys
 import threading
+from collections.abc import Callable
 from time import perf_counter
 from typing import NamedTuple
 
 import numba
 
 from ..._guards import uninterrupted
-from ..._native.compiling import Function
+from ..._native.objects import is_only_thread
 from . import sequence
 
 SETTING = "NUMBA_OPTIM_THREADING"
@@ -31,7 +31,7 @@ MOST_BACKOFF = 8  # each verdict that repeats the last doubles that, up to this 
 STEP, GAP = range(2)  # the two times in a sample
 SHORTEST_WAIT, LONGEST_WAIT = 40, 5000  # steps between trials
 
-_launching = threading.Lock()  # Numba's workqueue layer aborts on two launches at once
+_launching = threading.Lock()  # a second threaded step at once would find no free cores
 
 
 def _inherited_a_pool() -> bool:
@@ -55,20 +55,42 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_note_fork)
 
 
+def _openmp_settings() -> list[tuple[Callable[[int], object], int]]:
+    """The two that Numba overwrites when it starts its threads: each one's setter and its value."""
+    with contextlib.suppress(ImportError, OSError, AttributeError):  # there may be no OpenMP
+        from numba.np.ufunc import omppool  # type: ignore[attr-defined]
+
+        # Windows does not look for a function in the libraries that a module is linked to.
+        openmp = ctypes.CDLL("vcomp140" if os.name == "nt" else omppool.__file__)
+        nesting = "nested" if os.name == "nt" else "max_active_levels"
+        return [
+            (openmp.omp_set_num_threads, openmp.omp_get_max_threads()),
+            (openmp[f"omp_set_{nesting}"], openmp[f"omp_get_{nesting}"]()),
+        ]
+    return []
+
+
 @functools.cache
 @uninterrupted()
-def _threaded_runner() -> Function:
-    """Start Numba's threads, and put back the two OpenMP settings that starting them overwrites."""
-    settings = []
-    # The pool's module leads to the OpenMP library that it is linked to, if there is one.
-    with contextlib.suppress(ImportError, OSError, AttributeError):
-        openmp = ctypes.CDLL(importlib.import_module("numba.np.ufunc.omppool").__file__)
-        settings.append((openmp.omp_set_num_threads, openmp.omp_get_max_threads()))
-        settings.append((openmp.omp_set_max_active_levels, openmp.omp_get_max_active_levels()))
-    numba.get_num_threads()
+def start_threads() -> str:
+    """Start Numba's threads, and undo what that does to the process. Returns the layer's name."""
+    import multiprocessing
+
+    settings, start_method = _openmp_settings(), multiprocessing.get_start_method(allow_none=True)
+    # Numba would settle the start method for good, and for any but this one start a helper process.
+    multiprocessing.set_start_method("spawn", force=True)
+    try:
+        numba.get_num_threads()
+    finally:
+        multiprocessing.set_start_method(start_method, force=True)
     for restore, value in settings:
         restore(value)
-    return sequence.threaded.call
+    return str(numba.threading_layer())
+
+
+def _may_use_threads() -> bool:
+    """The workqueue layer aborts the process if another thread starts a parallel loop meanwhile."""
+    return not _launching.locked() and (start_threads() != "workqueue" or is_only_thread())
 
 
 def threading_mode() -> str:
@@ -174,10 +196,10 @@ class Threads:
         if timed and self._last and self.mode == "auto":
             self._chooser.record(self._last.took, began - self._last.ended)
             self._last = None
-        if (self.mode == "parallel" or self._chooser.threaded) and not _launching.locked():
+        if (self.mode == "parallel" or self._chooser.threaded) and _may_use_threads():
             with _launching:
-                run = _threaded_runner()
-                status = run(table, ticket, min(self._most, numba.get_num_threads()), omit)
+                parts = min(self._most, numba.get_num_threads())
+                status = sequence.threaded.call(table, ticket, parts, omit)
         else:
             status = sequence.serial.call(table, ticket, 1, omit)
         if timed and status == sequence.DONE:

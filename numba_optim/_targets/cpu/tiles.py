@@ -20,6 +20,8 @@ from ..._plan.geometry import BAND, SHORT
 from .kernels import LINE, prefetch
 
 BUFFER_BYTES = 2**16
+# With their padding. They come from the heap, since a thread's whole stack may be smaller.
+SCRATCH_BYTES = BUFFER_BYTES + 2 * LINE * BAND * COUNT
 JOINED_ELEMENTS = 1024  # in a tile of short lines
 LISTED_LINES = 32  # in a tile of sparse rows: with more, their arrays would wait for memory in turn
 # No processor foresees where the next lines of a patch are, or the next columns of a transpose.
@@ -40,8 +42,7 @@ class Stream(Record):
     buffered_from: int  # what the buffer holds, if it may be used again
 
 
-new_streams = on_stack(Stream, COUNT, size=BUFFER_BYTES + 2 * LINE * BAND * COUNT)  # then buffers
-new_addresses = on_stack(types.int64, COUNT)
+new_streams, new_addresses = on_stack(Stream, COUNT), on_stack(types.int64, COUNT)
 Invoke = Callable[[int, tuple[int, ...]], None]  # calls a kernel with its arguments
 
 
@@ -179,7 +180,7 @@ def _copy_tile(
 
 
 @jitable
-def _open_streams(row: Row, used: int, streams: Stream) -> tuple[int, int, int, int]:
+def _open_streams(row: Row, used: int, streams: Stream, scratch: int) -> tuple[int, int, int, int]:
     """Gives the number of streams, and a tile's width, lines and pitch."""
     inner, outer = row.axes, row.axes[1]
     joined, count, buffered_bytes = inner.extent < SHORT, 0, 0
@@ -208,7 +209,7 @@ def _open_streams(row: Row, used: int, streams: Stream) -> tuple[int, int, int, 
             lines = least(lines, BAND)
             width = least(width, least(divide(room, lines)[0], 2048) & -16)
             pitch = width + 15 & -16 | 16  # an odd multiple, or lines would share cache sets
-    buffers = streams[COUNT].here + LINE - 1 & -LINE
+    buffers = scratch + LINE - 1 & -LINE
     for k in range(count):
         if streams[k].buffer:
             streams[k].buffer = buffers
@@ -217,14 +218,16 @@ def _open_streams(row: Row, used: int, streams: Stream) -> tuple[int, int, int, 
 
 
 @functools.cache
-def make_walk(invoke: Invoke) -> Callable[[int, Table, Row, int, int, int], None]:
-    """Make `walk(kernel, table, row, start, stop, partial)`. With a `partial` it only measures."""
+def make_walk(invoke: Invoke) -> Callable[[int, Table, Row, int, int, int, int], None]:
+    """Make `walk`, which only measures if it is given the address of a `partial` sum."""
 
     @specialised(invoke.__qualname__)
-    def walk(kernel: int, table: Table, row: Row, start: int, stop: int, partial: int) -> None:
+    def walk(
+        kernel: int, table: Table, row: Row, start: int, stop: int, partial: int, scratch: int
+    ) -> None:
         streams, addresses = new_streams(), new_addresses()
         used, stored = (row.used & MEASURED, 0) if partial else (row.used, row.stored)
-        count, most_columns, most_lines, pitch = _open_streams(row, used, streams)
+        count, most_columns, most_lines, pitch = _open_streams(row, used, streams, scratch)
         length, height = row.axes.extent, row.axes[1].extent
         joined, last_tile = length < SHORT, 0
         while start < stop:

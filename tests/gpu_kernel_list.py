@@ -49,8 +49,9 @@ KERNELS = {
     "norm": (kernels.measure_source, PLAIN.for_measuring(), True),
     "finite check, strided": (kernels.measure_source, UPDATES["strided"].for_measuring(), False),
     **{
-        f"decide: {rule.__name__}": (kernels.decide_source, rule)
+        f"decide: {rule.__name__}, {kind}": (kernels.decide_source, rule, kind == "measured")
         for rule in (scalars.adam, scalars.radam, scalars.transformers_adamw)
+        for kind in ("plain", "measured")
     },
     "scatter": (kernels.scatter_source,),
 }

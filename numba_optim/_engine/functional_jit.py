@@ -14,7 +14,7 @@ import numpy as np
 from numba import errors, float64, types
 from numba.extending import overload
 
-from .._kernels import decide
+from .._kernels.decide import make_decide
 from .._kernels.formats import format_of
 from .._kernels.jit import Type, jitable, rename, specialised
 from .._kernels.operands import EXP_AVG, EXP_AVG_SQ, GRAD, PARAM
@@ -95,7 +95,7 @@ def _make_run(arrays: tuple[Type, ...], rule: Rule, decoupled: bool) -> Callable
     # The options are not known until it runs, so compile in what any value could need.
     variant = Variant.of(formats, NO_EPS | L2 * (not decoupled))
     update: Callable[..., int] = specialised(variant)(update_source(variant))
-    advance = decide.make_advance(rule)
+    decide = make_decide(rule)
     ndim, layouts = arrays[0].ndim, {array.layout for array in arrays}
     # Numba's types can prove that the walker is not needed, and it takes long to compile.
     strided = "A" in layouts or (len(layouts) > 1 and ndim > 1)
@@ -131,8 +131,7 @@ def _make_run(arrays: tuple[Type, ...], rule: Rule, decoupled: bool) -> Callable
         h.lr, h.beta1, h.beta2, h.eps, h.weight_decay = rates
         h.lr_scale, h.correct_bias, h.step_size = 1.0, 1.0, -1.0
         h.decoupled_weight_decay, table.elements = 1.0 * decoupled, row.size
-        decide.judge(table, 1.0, False)
-        advance(table, 0, 1)
+        decide(table, 1.0, False, 0, 1)
         if strided and row.axis_count != 0:
             walk(0, table, row, 0, row.size, 0)
         else:

@@ -96,7 +96,6 @@ class Row(Record):
 class Verdict(Record):
     skipped: int
     norm: float
-    grad_scale: float
 
 
 @record

@@ -4,7 +4,7 @@ import functools
 
 from numba import prange, types
 
-from ..._kernels import decide
+from ..._kernels.decide import make_decide, sum_groups, sum_rows
 from ..._kernels.jit import divide, jitable, least
 from ..._kernels.operands import OUTPUTS
 from ..._kernels.records import words_at
@@ -35,8 +35,8 @@ def _walk(table: int, row: int, kernel: int, start: int, stop: int, partial: int
 
 
 def _add_up(table: int) -> int:
-    decide.sum_rows(table_at(table), 0, 1)
-    decide.sum_groups(table_at(table))
+    sum_rows(table_at(table), 0, 1)
+    sum_groups(table_at(table), 0, 1)
     return 0
 
 
@@ -45,12 +45,11 @@ _walker, _adder = lazily(_walk), lazily(_add_up)
 
 @functools.cache
 def decider(rule: Rule) -> Lazy:
-    advance = decide.make_advance(rule)
+    decide = make_decide(rule)
 
     def decide_step(address: int) -> int:
         table = table_at(address)
-        decide.judge(table, table.grad_scale, table.found_inf != 0)
-        advance(table, 0, 1)
+        decide(table, table.grad_scale, table.found_inf != 0, 0, 1)
         return 0
 
     return Lazy(decide_step, rule.__name__)

@@ -1,6 +1,10 @@
 """The GPU's loops, for either vendor. Each block takes one chunk of one row.
 
 The functions here return plain Python functions of int64s, for the vendor's package to compile.
+
+A compiler may copy a barrier that follows an `if` into both arms, and then it no longer holds the
+threads together. So each barrier is at the top level of its kernel, with only plain statements and
+calls before it, and the branches and loops are inside the functions that are called.
 """
 
 from types import ModuleType
@@ -8,15 +12,15 @@ from typing import NamedTuple
 
 from numba import float64, int64
 
-from ..._kernels import decide
+from ..._kernels.decide import make_decide, sum_groups, sum_rows
 from ..._kernels.element import make_measure, make_turn, make_update
-from ..._kernels.jit import jitable, least, rename
+from ..._kernels.jit import jitable, least, rename, specialised
 from ..._kernels.lanes import lane_sum
 from ..._kernels.memory import At, Machine
 from ..._kernels.operands import COUNT, NUMBER
 from ..._kernels.records import Record, accessor, bytes_at, doubles_at, record, singles_at, words_at
 from ..._kernels.scalars import STRIDED, Rule
-from ..._kernels.table import NOTHING, Row, Table, all_of, locate, table_at
+from ..._kernels.table import Row, Table, all_of, locate, table_at
 from ..._kernels.variant import Variant
 from .vendor import Source
 
@@ -75,6 +79,15 @@ def _grad_scale(table: Table) -> float:
     return doubles_at(table.scale_address)[0] if table.scale_size == 8 else table.grad_scale
 
 
+@jitable
+def _found_inf(table: Table) -> bool:
+    found, bits, byte = table.found_inf, table.found_bits, 0
+    while byte < 8 and bits != 0:
+        found |= bytes_at(table.found_address)[byte] & bits
+        bits, byte = bits >> 8, byte + 1
+    return found != 0
+
+
 def update_source(dialect: Dialect, variant: Variant) -> Source:
     api, turn_of, machines = dialect.api, make_turn(variant), _machines(dialect, variant)
     wide, narrow = (make_update(variant, machine) for machine in machines)
@@ -112,10 +125,8 @@ def measure_source(dialect: Dialect, variant: Variant, norm: bool) -> Source:
     wide, narrow = (make_measure(variant, machine, norm) for machine in machines)
     width = machines[0].elements
 
-    def measure(address: int, members: int, count: int) -> None:
-        shared = api.shared.array(THREADS, float64)
-        table, thread = table_at(address), int64(api.threadIdx.x)
-        row, chunk = _find_chunk(table, members, count, int64(api.blockIdx.x))
+    @specialised(variant, norm, dialect.native_float16)
+    def thread_squares(table: Table, row: Row, chunk: int, thread: int) -> float:
         unscale, aligned, start = 1.0 / _grad_scale(table), _aligned(row), chunk * row.chunk
         stop, addresses = least(start + row.chunk, row.size), all_of(row.addresses)
         squares, index = 0.0, start + width * thread
@@ -133,39 +144,39 @@ def measure_source(dialect: Dialect, variant: Variant, norm: bool) -> Source:
                     element += 1
                 squares += together
             index += width * THREADS
-        shared[thread] = squares
-        half = THREADS // 2
-        while half > 0:
-            api.syncthreads()
-            if thread < half:
-                shared[thread] += shared[thread + half]
-            half >>= 1
+        return squares
+
+    def measure(address: int, members: int, count: int) -> None:
+        shared = api.shared.array(THREADS, float64)
+        table, thread = table_at(address), int64(api.threadIdx.x)
+        row, chunk = _find_chunk(table, members, count, int64(api.blockIdx.x))
+        shared[thread] = thread_squares(table, row, chunk, thread)
+        api.syncthreads()
         if thread == 0:
-            row.partials[chunk].squares = shared[0]
+            squares = 0.0
+            for other in range(THREADS):
+                squares += shared[other]
+            row.partials[chunk].squares = squares
 
     return rename(measure, variant, norm)
 
 
-def decide_source(dialect: Dialect, rule: Rule) -> Source:
-    api, advance = dialect.api, decide.make_advance(rule)
+def decide_source(dialect: Dialect, rule: Rule, measured: bool) -> Source:
+    api, decide = dialect.api, make_decide(rule)
 
-    def decide_step(address: int) -> None:
+    def decide_plain(address: int) -> None:
         table, thread = table_at(address), int64(api.threadIdx.x)
-        if table.measure != NOTHING:
-            decide.sum_rows(table, thread, THREADS)
-        api.syncthreads()
-        if thread == 0:
-            found, bits, byte = table.found_inf, table.found_bits, 0
-            while byte < 8 and bits != 0:
-                found |= bytes_at(table.found_address)[byte] & bits
-                bits, byte = bits >> 8, byte + 1
-            if table.measure != NOTHING:
-                decide.sum_groups(table)
-            decide.judge(table, _grad_scale(table), found != 0)
-        api.syncthreads()
-        advance(table, thread, THREADS)
+        decide(table, _grad_scale(table), _found_inf(table), thread, THREADS)
 
-    return rename(decide_step, rule.__name__)
+    def decide_measured(address: int) -> None:
+        table, thread = table_at(address), int64(api.threadIdx.x)
+        sum_rows(table, thread, THREADS)
+        api.syncthreads()
+        sum_groups(table, thread, THREADS)
+        api.syncthreads()
+        decide(table, _grad_scale(table), _found_inf(table), thread, THREADS)
+
+    return rename(decide_measured if measured else decide_plain, rule.__name__)
 
 
 def scatter_source(dialect: Dialect) -> Source:

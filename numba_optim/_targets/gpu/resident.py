@@ -74,5 +74,5 @@ class Resident:
             kernel = device.kernel(update_source, variant)
             updates.append(Launch(device, kernel, blocks, *arguments))
             first += batch.size
-        decide = Launch(device, device.kernel(decide_source, self._plan.rule), 1, self.address)
-        self.launches = [*measures, decide, *updates]
+        decide = device.kernel(decide_source, self._plan.rule, measure != NOTHING)
+        self.launches = [*measures, Launch(device, decide, 1, self.address), *updates]

@@ -15,12 +15,16 @@ from .._gradients import Patch, SparseRows
 from .._kernels.formats import COMPLEX_PARTS, dtype_named
 from .._native.compiling import processor
 from .._optimizer import Optimizer
+from .._result import StepResult
+from .._targets.gpu.kernels import THREADS
 from ..schedules import cosine
 from .placing import Place, library_placer, placer
 from .reference import LIMITS, Reference, reals, relative_error
 from .speed import timings
 
-SHAPE, STEPS = (61, 101), 8  # more than one chunk, with a ragged end; RAdam changes at step 6
+COLUMNS = 37
+SEVERAL = (113, 9, 14)  # the rows of each array. The first has two chunks, and all have ragged ends
+MANY = (1,) * (THREADS + 4)  # more arrays than a GPU's block has threads
 LIBRARIES = ("torch", "cupy", "jax")
 Report = dict[str, Any]
 
@@ -31,28 +35,40 @@ class Case(NamedTuple):
     options: dict[str, Any] = {}  # noqa: RUF012
     gradients: str = "dense"  # or "transposed", "sparse", "patches", "scaled" and so on
     limit: float | None = None  # by default that of the dtype
+    rows: tuple[int, ...] = SEVERAL
+    steps: int = 7  # RAdam changes at the sixth
 
 
 ROUGH = {"master_weights": False, "state_dtype": "bfloat16", "stochastic_rounding": True}
-BY_COLUMN = {"lr_scale": np.linspace(0, 2, SHAPE[1]), "frozen": np.arange(SHAPE[1]) % 3 == 0}
+BY_COLUMN = {"lr_scale": np.linspace(0, 2, COLUMNS), "frozen": np.arange(COLUMNS) % 3 == 0}
 MODULUS = {"complex_moment": "modulus", "max_abs": 0.9}
+GROUPS = [
+    {"params": ["1"], "lr": 0.3, "betas": (0.5, 0.6)},
+    {"params": ["2"], "weight_decay": 0.0, "amsgrad": True, "maximize": True},
+]
 CASES = {
     **{cls.__name__: Case(cls) for cls in (Adam, AdamW, RAdam, TransformersAdamW)},
     **{dtype: Case(dtype=dtype) for dtype in ("float64", "float16", "bfloat16", "complex64")},
     "complex128, conjugate_grad": Case(AdamW, "complex128", {"conjugate_grad": True}),
     "amsgrad, maximize": Case(options={"amsgrad": True, "maximize": True, "betas": (0.5, 0.6)}),
     "schedule, raw eps": Case(options={"lr": cosine(0.3, steps=9), "eps_placement": "raw"}),
-    "bounds": Case(options={"bounds": (-np.linspace(0.2, 1, SHAPE[1]), 0.5)}),
+    "bounds": Case(options={"bounds": (-np.linspace(0.2, 1, COLUMNS), 0.5)}),
     "max_grad_norm, max_grad_value": Case(options={"max_grad_norm": 9.0, "max_grad_value": 0.1}),
-    "max_group_norm": Case(options={"max_group_norm": 9.0}),
-    "stochastic rounding": Case(dtype="bfloat16", options=ROUGH, limit=1e-2),
-    "float16 first moment": Case(options={"state_dtype": ("float16", None)}, limit=1e-3),
+    "groups": Case(options={"groups": GROUPS}),
+    "groups, max_group_norm": Case(options={"groups": GROUPS, "max_group_norm": 9.0}),
+    "many arrays": Case(rows=MANY, steps=2),
+    "many arrays, max_grad_norm": Case(options={"max_grad_norm": 9.0}, rows=MANY, steps=2),
+    "absent gradients": Case(gradients="absent"),
+    "absent gradients, max_grad_norm": Case(options={"max_grad_norm": 9.0}, gradients="absent"),
+    "grad_scale, found_inf": Case(gradients="scaled"),
     "grad_scale, found_inf, skip_nonfinite": Case(
         options={"skip_nonfinite": True}, gradients="scaled"
     ),
+    "stochastic rounding": Case(dtype="bfloat16", options=ROUGH, limit=1e-2),
+    "float16 first moment": Case(options={"state_dtype": ("float16", None)}, limit=1e-3),
     "transposed gradients": Case(gradients="transposed"),
     "nesterov, average": Case(options={"nesterov": True, "average": 0.7}),
-    "packed state": Case(options={"state_dtype": "packed"}, limit=0.1),
+    "packed state": Case(options={"state_dtype": "packed"}, limit=0.1, rows=(113, 60, 61)),
     "patches": Case(gradients="patches"),
     "lr_scale and frozen arrays, max_abs": Case(options={**BY_COLUMN, "max_abs": 0.9}),
     "complex_moment, max_abs": Case(AdamW, "complex64", MODULUS),
@@ -62,8 +78,8 @@ CASES = {
 }
 
 
-def _noise(dtype: str, seed: int) -> Array:
-    real, imaginary = np.random.default_rng(seed).uniform(-1, 1, (2, *SHAPE))
+def _noise(dtype: str, rows: int, *seed: int) -> Array:
+    real, imaginary = np.random.default_rng(seed).uniform(-1, 1, (2, rows, COLUMNS))
     return np.array(real + 1j * imaginary if "complex" in dtype else real, dtype_named(dtype))
 
 
@@ -71,44 +87,82 @@ def _host(array: Any) -> object:
     return array.cpu() if hasattr(array, "cpu") else array.get() if hasattr(array, "get") else array
 
 
+def _step(
+    opt: Optimizer, case: Case, gradients: dict[str, Array], rows: slice, give: Place
+) -> StepResult:
+    """Take one step, with the gradients in the case's form."""
+
+    def given(factor: int = 1) -> dict[str, object]:
+        tree: dict[str, object] = dict.fromkeys(opt.state)
+        for name, whole in gradients.items():
+            values = (whole[rows] * factor).astype(whole.dtype)
+            tree[name] = give(values.copy("F" if case.gradients == "transposed" else "C"))
+            if case.gradients == "sparse":
+                tree[name] = SparseRows(np.arange(len(whole))[rows], tree[name])
+            elif case.gradients == "patches":
+                tree[name] = Patch(rows, tree[name])
+        return tree
+
+    if case.gradients != "scaled":
+        return opt.step(given())
+    # First come steps that must be skipped. Any trace of them shows in the comparison.
+    scale, no, yes = (give(np.array([x], np.float32)) for x in (64, 0, 1))
+    opt.step(given(), found_inf=yes)
+    if case.options.get("skip_nonfinite"):
+        last = max(gradients)
+        overflowed = gradients[last].copy()
+        overflowed[-1, -1] = np.inf
+        opt.step({**given(), last: give(overflowed)})
+    return opt.step(given(64), grad_scale=scale, found_inf=no)
+
+
 def _error(case: Case, target: str, place: Place) -> float:
-    start, give = _noise(case.dtype, 0), place
+    starts = {str(k): _noise(case.dtype, rows, k, 0) for k, rows in enumerate(case.rows)}
+    give = place
     # JAX's arrays cannot be written, nor can torch's be parameters on the CPU.
     if case.gradients == "jax" or (case.gradients == "torch" and target == "cpu"):
         place = placer(target)
     options = {"lr": 0.1, "eps": 1e-2, "weight_decay": 0.1, **case.options}
-    opt = case.optimizer(place(start), target=target, **options)
-    reference = Reference(case.optimizer.__name__, opt.param_groups[0], start)
-    most = options.get("max_grad_norm") or options.get("max_group_norm") or math.inf
-    for step in range(STEPS):
-        gradient, rows = _noise(case.dtype, 1 + step), slice(None)
-        if case.gradients == "sparse":
-            rows = slice(step, None, 3)
-            opt.step(SparseRows(np.arange(SHAPE[0])[rows], give(gradient[rows])))
-        elif case.gradients == "patches":
-            rows = slice(step, step + 20)
-            opt.step(Patch(rows, give(gradient[rows])))
-        elif case.gradients == "scaled":
-            scale, no, yes = (give(np.array([x], np.float32)) for x in (64, 0, 1))
-            opt.step(give(gradient), found_inf=yes)
-            opt.step(give(np.where(gradient == gradient.max(), np.float32(np.inf), gradient)))
-            opt.step(give(gradient * 64), grad_scale=scale, found_inf=no)
-        else:
-            opt.step(give(gradient.copy("F" if case.gradients == "transposed" else "C")))
-        wide = gradient[rows].astype(complex if gradient.dtype.kind == "c" else float)
-        reference.step(wide * min(1, most / (float(np.linalg.norm(wide)) + 1e-6)), rows)
-    state = opt.state["param"]
-    if "average" in state and not relative_error(reals(state["average"]), reference.average) < 1e-5:
-        return math.inf
-    if opt.steps != STEPS:
-        return math.inf
-    return max(reference.errors(_host(opt.params), state["exp_avg"], state["exp_avg_sq"]))
+    params = {name: place(start) for name, start in starts.items()}
+    opt = case.optimizer(params, target=target, **options)
+    group_of = {name: group for group in opt.param_groups for name in group["params"]}
+    references = {k: Reference(type(opt).__name__, group_of[k], starts[k]) for k in starts}
+    errors = []
+    for step in range(case.steps):
+        gradients = {
+            str(k): _noise(case.dtype, rows, k, 1 + step)
+            for k, rows in enumerate(case.rows)
+            if case.gradients != "absent" or (step + k) % 3 != 0
+        }
+        parts = {"sparse": slice(step, None, 3), "patches": slice(step, step + 20)}
+        rows = parts.get(case.gradients, slice(None))
+        result = _step(opt, case, gradients, rows, give)
+        wide = {k: g[rows].astype(np.result_type(g, np.float64)) for k, g in gradients.items()}
+        norms = {name: float(np.linalg.norm(gradient)) for name, gradient in wide.items()}
+        for name, gradient in wide.items():
+            most = group_of[name]["max_group_norm"]
+            together = group_of[name]["params"] if most else wide
+            norm = math.hypot(*(norms.get(other, 0.0) for other in together))
+            most = most or options.get("max_grad_norm") or math.inf
+            references[name].step(gradient * min(1, most / (norm + 1e-6)), rows)
+        if result.skipped:
+            return math.inf
+        if result.grad_norm is not None:
+            errors.append(abs(result.grad_norm / math.hypot(*norms.values()) - 1))
+    for name, reference in references.items():
+        state = opt.state[name]
+        errors += reference.errors(_host(params[name]), state["exp_avg"], state["exp_avg_sq"])
+        if "average" in state:
+            errors.append(relative_error(reals(state["average"]), reference.average))
+        if (opt.steps, state["step"]) != (case.steps, reference.t):
+            return math.inf
+    return float(np.max(errors))  # unlike `max`, this lets no NaN pass
 
 
 def _functional_error(target: str, place: Place) -> float:
-    start, gradient = _noise("float32", 0), _noise("float32", 1)
+    start, gradient = (_noise("float32", SEVERAL[0], seed) for seed in range(2))
     p, m, v, *out = map(place, (start, *[np.zeros_like(start)] * 5))
-    half = place(np.zeros(SHAPE, np.float16))
+    half = place(np.zeros(start.shape, np.float16))
     functional.adamw_step(p, place(gradient), m, v, 1, 0.1, out=tuple(out), half_out=half)
     reference = Reference("AdamW", AdamW(np.zeros(1), 0.1, target="cpu").param_groups[0], start)
     reference.step(gradient)

@@ -8,7 +8,8 @@ import tempfile
 from pathlib import Path
 
 import standin
-from gpu_kernel_list import KERNELS
+from gpu_kernel_list import KERNELS, barriers_in
+from test_gpu_barriers import barrier_after_a_branch
 
 from numba_optim._targets.gpu import hip
 from numba_optim._targets.gpu.kernels import Dialect
@@ -58,8 +59,11 @@ def facts(code_object):
 if __name__ == "__main__":
     assert standin.connect(), "ROCM_PATH must hold the stand-in runtime"
     report = {}
+    KERNELS["a split barrier"] = (barrier_after_a_branch,)
     vendor = hip.bind()
     for name, (source, *settings) in KERNELS.items():
-        code, _ = vendor.build(source(Dialect(vendor.api, vendor.native_float16), *settings), 0)
-        report[name] = facts(code)
+        function = source(Dialect(vendor.api, vendor.native_float16), *settings)
+        code, _ = vendor.build(function, 0)
+        barriers = {"source": barriers_in(function), "optimised": standin.barriers_in(code)}
+        report[name] = {**facts(code), "barriers": barriers}
     print(json.dumps(report))

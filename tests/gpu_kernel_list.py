@@ -1,5 +1,7 @@
 """One kernel of every kind, between them using every feature and format."""
 
+import inspect
+
 from numba_optim._kernels import scalars
 from numba_optim._kernels.formats import Format
 from numba_optim._kernels.operands import OPERANDS
@@ -15,6 +17,11 @@ NAMES = [operand.name for operand in OPERANDS]
 def variant(*first, features=0, **named):
     formats = {**dict(enumerate(first)), **{NAMES.index(k): v for k, v in named.items()}}
     return Variant.of(formats, features)
+
+
+def barriers_in(function):
+    """The barriers in a kernel's source. None is in a loop, or in a function that it calls."""
+    return inspect.getsource(function).count("syncthreads()")
 
 
 PLAIN = variant(F32, F32, F32, F32)
@@ -47,6 +54,7 @@ UPDATES = {
 KERNELS = {
     **{f"update: {name}": (kernels.update_source, each) for name, each in UPDATES.items()},
     "norm": (kernels.measure_source, PLAIN.for_measuring(), True),
+    "norm, every option": (kernels.measure_source, UPDATES["every option"].for_measuring(), True),
     "finite check, strided": (kernels.measure_source, UPDATES["strided"].for_measuring(), False),
     **{
         f"decide: {rule.__name__}, {kind}": (kernels.decide_source, rule, kind == "measured")

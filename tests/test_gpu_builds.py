@@ -4,12 +4,19 @@ import json
 import re
 import sys
 import types
+from importlib import metadata
 
 import pytest
-from gpu_kernel_list import KERNELS
+from gpu_kernel_list import KERNELS, barriers_in
 from helpers import ROOT, run
 
 from numba_optim._targets.gpu.kernels import Dialect
+
+
+def barriers(kernel):
+    """How many it has in the source, in the optimised IR and in the machine code."""
+    machine = kernel["all"].count("s_barrier") + kernel["all"].count("s_barrier_wait")
+    return kernel["barriers"]["source"], kernel["barriers"]["optimised"], machine
 
 
 @pytest.mark.amdgpu
@@ -18,10 +25,14 @@ def test_amd_code_objects(architecture):
     report = json.loads(
         run(sys.executable, ROOT / "tests" / "code_objects.py", STANDIN_ARCH=architecture).stdout
     )
+    split = report.pop("a split barrier")
+    assert barriers(split) == (1, 2, 2), "the comparison below must be able to fail"
     assert list(report) == list(KERNELS)
     for name, kernel in report.items():
         assert kernel["target"].endswith(architecture)
         assert kernel["scratch"] == 0, name
+        assert len(set(barriers(kernel))) == 1, f"{name}: the barriers are {barriers(kernel)}"
+    assert barriers(report["decide: adam, plain"]) == (0, 0, 0)
 
     plain = report["update: float32"]
     assert plain["vgprs"] <= 64
@@ -36,9 +47,19 @@ def test_amd_code_objects(architecture):
     assert accesses == ["global_load_128"] * 4 + ["global_store_128"] * 3
 
 
+def machine_code(ptx, folder):
+    """The listing of what NVIDIA's linker makes of it for sm_80."""
+    from cuda.core import Linker, LinkerOptions, ObjectCode
+
+    linker = Linker(ObjectCode.from_ptx(ptx.encode()), options=LinkerOptions(arch="sm_80"))
+    (folder / "cubin").write_bytes(linker.link("cubin").code)
+    (tool,) = (f for f in metadata.files("nvidia-cuda-nvdisasm") if f.name == "nvdisasm")
+    return run(tool.locate(), folder / "cubin").stdout
+
+
 @pytest.mark.ptx
 @pytest.mark.parametrize("name", KERNELS)
-def test_nvidia_ptx(name, monkeypatch):
+def test_nvidia_ptx(name, monkeypatch, tmp_path):
     from numba import cuda
 
     source, *settings = KERNELS[name]
@@ -49,6 +70,8 @@ def test_nvidia_ptx(name, monkeypatch):
     ptx, _ = cuda.compile_ptx(function, signature, cc=(8, 0))
     assert ".entry" in ptx
     assert ".local" not in ptx
+    assert len(re.findall(r"\bbar(rier)?\.sync", ptx)) == barriers_in(function)
+    assert machine_code(ptx, tmp_path).count("BAR.SYNC") == barriers_in(function)
     if name == "update: float32":
         assert ".f64" not in ptx
         assert 3 * ptx.count("ld.global.v4.f32") == 4 * ptx.count("st.global.v4.f32") > 0

@@ -4,7 +4,8 @@
      host or between streams, therefore gives a wrong result every time.
    - Device memory starts as garbage, and the host crashes if it touches it.
    - A kernel is the host build of its LLVM IR. The threads of a block are fibers, which take turns
-     at each barrier. */
+     in an order that keeps changing. The launch fails unless they all meet at the same barrier.
+   - A destroyed stream's handle is an error, and an error stays pending until it is fetched. */
 #define _GNU_SOURCE
 #include <pthread.h>
 #include <stdint.h>
@@ -14,7 +15,7 @@
 #include <sys/mman.h>
 #include <ucontext.h>
 
-enum { OK = 0, INVALID = 1, NO_MEMORY = 2, NO_BINARY = 209, NOT_READY = 600, LAUNCH_FAILED = 719 };
+enum { OK = 0, INVALID = 1, NO_MEMORY = 2, NO_BINARY = 209, NOT_READY = 600, DESTROYED = 709, LAUNCH_FAILED = 719 };
 enum { DEVICES = 2, STREAMS = 1024, ARGUMENTS = 8, MOST_THREADS = 1024, STACK = 1 << 16 };
 #define DEVICE_BYTES (1ul << 34)
 
@@ -26,7 +27,7 @@ typedef struct Work {
   void *to, *from;
   size_t bytes;
   Event after;
-  Kernel kernel;
+  Module *module;
   unsigned blocks, threads;
   int64_t arguments[ARGUMENTS];
 } Work;
@@ -34,12 +35,15 @@ typedef struct Work {
 /* For the tests. */
 struct { long launches, copies, bytes, waits, allocations, stream, device; } standin_counts;
 int (*standin_build)(void *image, size_t size, Kernel *kernel); /* returns the argument count */
+/* If it is set, this runs the code objects, and no host build is needed. It returns whether it did. */
+int (*standin_execute)(void *image, size_t size, unsigned blocks, unsigned threads, int64_t *arguments, int count);
 
-static struct { Work *first, *last; long queued, done; } streams[STREAMS];
+static struct { Work *first, *last; long queued, done, destroyed; } streams[STREAMS];
 static long next_stream = 3; /* 0, 1 and 2 have meanings of their own */
 static char *memory, *last_freed;
 static size_t used[DEVICES];
-static __thread int device;
+static __thread int device, last_error;
+static int kernel_failed; /* no other runs until a wait has reported it, since they need its results */
 static pthread_mutex_t lock = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
 
 /* With STANDIN_IDLE, launches and copies do nothing, which leaves the host's cost to be timed. */
@@ -56,31 +60,30 @@ static const char *architecture(int number) {
 static void unlock(int *unused) { pthread_mutex_unlock(&lock); }
 #define LOCKED __attribute__((cleanup(unlock))) int held = pthread_mutex_lock(&lock)
 
+/* As in ROCm 7, later calls that succeed leave the error in place. */
+static int failure(int error) { return last_error = error; }
+int hipGetLastError(void) { int error = last_error; last_error = OK; return error; }
+
 /* Running a kernel. */
 
+enum { RETURNED = 0 }; /* barrier instructions are numbered from 1 */
 static const Work *running;
 static unsigned block, thread;
-static int as_fiber, finished;
+static int as_fiber, stopped_at[MOST_THREADS];
 static ucontext_t scheduler, fibers[MOST_THREADS];
 static char stacks[MOST_THREADS][STACK];
-
-static void fail(const char *why) {
-  fprintf(stderr, "stand-in: %s\n", why);
-  abort();
-}
 
 unsigned standin_block(void) { return block; }
 unsigned standin_thread(void) { return thread; }
 
-void standin_barrier(void) {
-  if (!as_fiber) fail("only some threads of a block reached a barrier");
-  swapcontext(&fibers[thread], &scheduler);
+void standin_barrier(int number) {
+  stopped_at[thread] = number;
+  if (as_fiber) swapcontext(&fibers[thread], &scheduler);
 }
 
 static void run_thread(void) {
   const int64_t *a = running->arguments;
-  running->kernel(a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7]);
-  finished++;
+  running->module->kernel(a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7]);
 }
 
 static void start_fiber(void) {
@@ -91,18 +94,40 @@ static void start_fiber(void) {
   swapcontext(&scheduler, &fibers[thread]);
 }
 
-static void run_block(unsigned threads) {
-  finished = 0, as_fiber = 1, thread = 0;
-  start_fiber();
-  as_fiber = !finished; /* if thread 0 met no barrier, no other may */
-  for (thread = 1; thread < threads; thread++) as_fiber ? start_fiber() : run_thread();
-  for (int backwards = 1; finished < threads; backwards = !backwards) {
-    if (finished) fail("only some threads of a block reached a barrier");
-    for (unsigned turn = 0; turn < threads; turn++) {
-      thread = backwards ? threads - 1 - turn : turn; /* so that no order can be relied on */
-      swapcontext(&scheduler, &fibers[thread]);
-    }
+/* Take every thread to its next barrier or its end. Returns whether they stopped at one place. */
+static int run_threads(unsigned threads, int starting) {
+  static unsigned seed;
+  int backwards = rand_r(&seed) >> 8 & 1; /* so that no order can be relied on */
+  for (unsigned turn = 0; turn < threads; turn++) {
+    thread = backwards ? threads - 1 - turn : turn;
+    stopped_at[thread] = RETURNED;
+    if (!starting) swapcontext(&scheduler, &fibers[thread]);
+    else if (as_fiber) start_fiber();
+    else run_thread();
+    /* Fibers are slow, and if the first thread met no barrier then no other may. */
+    if (turn == 0) as_fiber = stopped_at[thread] != RETURNED;
   }
+  for (unsigned other = 1; other < threads; other++) {
+    if (stopped_at[other] == stopped_at[0]) continue;
+    fprintf(stderr, "stand-in: the threads of block %u do not meet at the same barrier instruction: "
+            "thread 0 is at number %d and thread %u at number %d (0 is the kernel's end)\n",
+            block, stopped_at[0], other, stopped_at[other]);
+    return 0;
+  }
+  return 1;
+}
+
+static int run_kernel(Work *work) {
+  Module *module = work->module;
+  if (standin_execute)
+    return standin_execute(module->image, module->size, work->blocks, work->threads, work->arguments, module->arguments);
+  running = work;
+  for (block = work->blocks; block--;) {
+    as_fiber = 1;
+    for (int starting = 1; starting || stopped_at[0] != RETURNED; starting = 0)
+      if (!run_threads(work->threads, starting)) return 0;
+  }
+  return 1;
 }
 
 /* Streams. */
@@ -117,8 +142,7 @@ static void run_until(Event event) {
     run_until(work->after);
     allow(PROT_READ | PROT_WRITE);
     if (work->bytes) memmove(work->to, work->from, work->bytes);
-    running = work;
-    for (block = work->blocks; block--;) run_block(work->threads);
+    if (work->module && !kernel_failed) kernel_failed = !run_kernel(work);
     allow(PROT_NONE);
     streams[event.stream].first = work->next;
     streams[event.stream].done++;
@@ -129,8 +153,12 @@ static void run_until(Event event) {
 static long resolve(long stream) { return stream == 1 ? 0 : stream; } /* 1 is the default stream too */
 static Event end_of(long stream) { return (Event){resolve(stream), streams[resolve(stream)].queued}; }
 
+#define CHECK_STREAM                                                  \
+  if (stream < 0 || stream >= next_stream) return failure(INVALID); \
+  if (streams[stream].destroyed) return failure(DESTROYED)
+
 static int queue(long stream, Work work) {
-  if (stream < 0 || stream >= next_stream) return INVALID;
+  CHECK_STREAM;
   if (idle()) return OK;
   stream = resolve(stream);
   Work *copy = memcpy(malloc(sizeof work), &work, sizeof work);
@@ -140,10 +168,16 @@ static int queue(long stream, Work work) {
   return OK;
 }
 
+static int kernel_result(void) {
+  int failed = kernel_failed;
+  kernel_failed = 0;
+  return failed ? failure(LAUNCH_FAILED) : OK;
+}
+
 static int wait_for(Event event) {
   standin_counts.waits++;
   run_until(event);
-  return OK;
+  return kernel_result();
 }
 
 int hipStreamCreateWithFlags(long *stream, unsigned flags) {
@@ -152,21 +186,22 @@ int hipStreamCreateWithFlags(long *stream, unsigned flags) {
   return *stream < STREAMS ? OK : NO_MEMORY;
 }
 int standin_capturing; /* set by the tests */
-int hipStreamIsCapturing(long stream, int *status) { *status = standin_capturing; return OK; }
-int hipStreamDestroy(long stream) { return OK; }
-int hipStreamSynchronize(long stream) { LOCKED; return wait_for(end_of(stream)); }
+int hipStreamIsCapturing(long stream, int *status) { CHECK_STREAM; *status = standin_capturing; return OK; }
+int hipStreamDestroy(long stream) { streams[stream].destroyed = 1; return OK; } /* its work still runs */
+int hipStreamSynchronize(long stream) { LOCKED; CHECK_STREAM; return wait_for(end_of(stream)); }
 int hipStreamWaitEvent(long stream, Event *event, unsigned flags) { LOCKED; return queue(stream, (Work){.after = *event}); }
 int hipEventCreateWithFlags(Event **event, unsigned flags) { *event = calloc(1, sizeof(Event)); return OK; }
 int hipEventDestroy(Event *event) { free(event); return OK; }
-int hipEventRecord(Event *event, long stream) { LOCKED; *event = end_of(stream); return OK; }
+int hipEventRecord(Event *event, long stream) { LOCKED; CHECK_STREAM; *event = end_of(stream); return OK; }
 int hipEventSynchronize(Event *event) { LOCKED; return wait_for(*event); }
-int hipEventQuery(Event *event) { LOCKED; return streams[event->stream].done < event->position ? NOT_READY : OK; }
+int hipEventQuery(Event *event) { LOCKED; return streams[event->stream].done < event->position ? NOT_READY : kernel_result(); }
 
-int hipDeviceSynchronize(void) {
+static void run_all(void) {
   LOCKED;
+  standin_counts.waits++;
   for (long stream = 1; stream < next_stream; stream++) run_until(end_of(stream));
-  return wait_for(end_of(0));
 }
+int hipDeviceSynchronize(void) { run_all(); return kernel_result(); }
 
 /* Memory. Addresses are never used twice, so a stale one finds zeros. */
 
@@ -179,7 +214,7 @@ int hipMalloc(char **address, size_t size) {
   LOCKED;
   if (!memory) memory = mmap(0, DEVICES * DEVICE_BYTES, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   size_t pages = (size + 4095) & ~4095ul;
-  if (used[device] + 4096 + pages > DEVICE_BYTES) return NO_MEMORY;
+  if (used[device] + 4096 + pages > DEVICE_BYTES) return failure(NO_MEMORY);
   *address = memory + device * DEVICE_BYTES + used[device] + 4096;
   used[device] += 4096 + pages;
   allow(PROT_READ | PROT_WRITE);
@@ -192,7 +227,7 @@ int hipMalloc(char **address, size_t size) {
 
 int hipFree(char *address) {
   LOCKED;
-  hipDeviceSynchronize(); /* as the real one does */
+  run_all(); /* as the real one does */
   last_freed = address;
   allow(PROT_READ);
   madvise(address - 4096, 4096 + ((size_t *)address)[-1], MADV_DONTNEED);
@@ -202,24 +237,24 @@ int hipFree(char *address) {
 
 int hipHostAlloc(void **address, size_t size, unsigned flags) {
   standin_counts.allocations++;
-  return posix_memalign(address, 4096, size) ? NO_MEMORY : OK;
+  return posix_memalign(address, 4096, size) ? failure(NO_MEMORY) : OK;
 }
 int hipHostMalloc(void **address, size_t size, unsigned flags) { return hipHostAlloc(address, size, flags); }
-int hipHostFree(void *address) { hipDeviceSynchronize(); free(address); return OK; }
+int hipHostFree(void *address) { run_all(); free(address); return OK; }
 int hipMemGetInfo(size_t *free, size_t *total) { *free = *total = DEVICE_BYTES; return OK; }
 
 int hipPointerGetAttribute(void *answer, int attribute, char *address) {
   enum { DEVICE_POINTER = 3, DEVICE_ORDINAL = 9 };
-  if (device_of(address) < 0 || address == last_freed) return INVALID;
+  if (device_of(address) < 0 || address == last_freed) return failure(INVALID);
   if (attribute == DEVICE_POINTER) *(char **)answer = address;
   else if (attribute == DEVICE_ORDINAL) *(int *)answer = device_of(address);
-  else return INVALID;
+  else return failure(INVALID);
   return OK;
 }
 
 static int copy(char *to, char *from, size_t bytes, long stream, int to_device, int from_device) {
   LOCKED;
-  if ((device_of(to) >= 0) != to_device || (device_of(from) >= 0) != from_device) return INVALID;
+  if ((device_of(to) >= 0) != to_device || (device_of(from) >= 0) != from_device) return failure(INVALID);
   standin_counts.copies++;
   standin_counts.bytes += bytes;
   return queue(stream, (Work){.to = to, .from = from, .bytes = bytes});
@@ -238,11 +273,11 @@ COPY(DtoD, 1, 1)
 
 int hipMemsetD8(char *address, unsigned char value, size_t bytes) {
   LOCKED;
-  hipStreamSynchronize(0);
+  int error = hipStreamSynchronize(0);
   allow(PROT_READ | PROT_WRITE);
   memset(address, value, bytes);
   allow(PROT_NONE);
-  return OK;
+  return error;
 }
 
 /* Code objects. */
@@ -250,7 +285,8 @@ int hipMemsetD8(char *address, unsigned char value, size_t bytes) {
 int hipModuleLoadData(Module **module, const char *elf) {
   size_t section_headers = *(uint64_t *)(elf + 0x28), sections = *(uint16_t *)(elf + 0x3C);
   size_t size = section_headers + 64 * sections; /* those headers end the file */
-  if (!memmem(elf, size, architecture(device), strlen(architecture(device)))) return NO_BINARY;
+  const char *name = architecture(device); /* features may follow it, after a colon */
+  if (!memmem(elf, size, name, strcspn(name, ":"))) return failure(NO_BINARY);
   *module = calloc(1, sizeof(Module) + size);
   (*module)->size = size;
   memcpy((*module)->image, elf, size);
@@ -264,11 +300,11 @@ int hipModuleLaunchKernel(Module *function, unsigned blocks, unsigned grid_y, un
                           unsigned threads, unsigned block_y, unsigned block_z, unsigned shared,
                           long stream, int64_t **arguments, void **extra) {
   if (idle()) return OK;
-  if (!function->kernel && standin_build) function->arguments = standin_build(function->image, function->size, &function->kernel);
-  if (!function->kernel || function->arguments > ARGUMENTS) return LAUNCH_FAILED;
-  if (!blocks || !threads || threads > MOST_THREADS || grid_y * grid_z * block_y * block_z != 1) return INVALID;
+  if (!function->arguments && standin_build) function->arguments = standin_build(function->image, function->size, &function->kernel);
+  if (!function->arguments || function->arguments > ARGUMENTS) return failure(LAUNCH_FAILED);
+  if (!blocks || !threads || threads > MOST_THREADS || grid_y * grid_z * block_y * block_z != 1) return failure(INVALID);
   LOCKED;
-  Work work = {.kernel = function->kernel, .blocks = blocks, .threads = threads};
+  Work work = {.module = function, .blocks = blocks, .threads = threads};
   for (int k = 0; k < function->arguments; k++) work.arguments[k] = *arguments[k];
   standin_counts.launches++;
   standin_counts.stream = stream;

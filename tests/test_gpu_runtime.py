@@ -3,6 +3,7 @@
 import gc
 import os
 import shutil
+import types
 import weakref
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import standin
 from backends import Backend, Foreign
 from helpers import assert_close, noise, python
 
-from numba_optim import Adam, AdamW, LossScaler, SparseRows, functional
+from numba_optim import Adam, AdamW, LossScaler, SparseRows, _targets, functional
 
 pytestmark = pytest.mark.standin
 DEVICE = Backend(str(standin.target()), on_device=True)
@@ -148,6 +149,68 @@ def test_a_step_on_another_stream_waits_for_the_last(api):
     opt.step(np.zeros(1))
     second.synchronize()
     assert_close(opt.state["param"]["exp_avg"], [0.25], 1e-12)
+
+
+def on_a_short_lived_stream(api, **options):
+    """An optimizer that was made and stepped on a stream, which is then destroyed."""
+    vendor = _targets.GPUS[DEVICE.target].bind()
+    stream = standin.new_stream()
+    p, g = (Foreign(api, np.full(4, value), stream=stream) for value in (0.0, 1.0))
+    opt = Adam(p, lr=1.0, eps=0.0, **options)
+    opt.step(g)
+    standin.destroy_stream(stream)
+    assert vendor.attempt("wait_for_stream", stream) == 709
+    p.__cuda_array_interface__["stream"] = None
+    return opt
+
+
+def test_state_can_be_wrapped_after_the_steps_stream_is_destroyed(api):
+    state = on_a_short_lived_stream(api).state["param"]["exp_avg"]
+    interface = state.__cuda_array_interface__
+    assert interface["stream"] == {"hip": None, "cuda": 1}[DEVICE.target]
+    # This copy is on the default stream, and waits for no other.
+    copy = api.from_cuda_array_interface({**interface, "stream": None}).copy_to_host()
+    assert_close(copy, [0.1] * 4, 1e-12)
+
+
+def test_parameters_can_be_read_and_written_after_their_stream_is_destroyed(api, tmp_path):
+    opt = on_a_short_lived_stream(api, average=0.5)
+    opt.save(tmp_path / "file")
+    opt.step(np.ones(4))
+    opt.reset()
+    assert_close(opt.state["param"]["average"], [-2] * 4, 1e-12)
+    assert_close(opt.averaged(), [-2] * 4, 1e-12)
+    opt.load(tmp_path / "file")
+    assert_close(opt.params, [-1] * 4, 1e-12)
+
+
+def test_a_parameter_is_read_after_the_work_on_its_present_stream(api):
+    opt, stream = DEVICE.make(Adam, np.zeros(4), average=0.5), api.stream()
+    opt.params.__cuda_array_interface__["stream"] = int(stream)
+    fives = np.append(np.full(4, 5.0).view(np.uint8), np.uint8(0))
+    opt.params.buffer.copy_to_device(fives, stream=stream)
+    opt.reset()
+    assert np.asarray(opt.state["param"]["average"]).tolist() == [5] * 4
+
+
+@pytest.mark.amdgpu
+@pytest.mark.parametrize("failure", ["allocation", "parameter", "gradient", "step"])
+def test_a_failed_call_leaves_no_error_for_torch_to_find(api, failure):
+    opt, host = DEVICE.make(Adam, np.zeros(4)), np.zeros(4)
+    stranger = types.SimpleNamespace(__cuda_array_interface__=host.__array_interface__)
+    dead = Foreign(api, host, stream=standin.new_stream())
+    standin.destroy_stream(dead.__cuda_array_interface__["stream"])
+    kind, action = {
+        "allocation": (MemoryError, lambda: _targets.create("hip", 0).zeros(2**40)),
+        "parameter": (ValueError, lambda: Adam(stranger)),
+        "gradient": (ValueError, lambda: opt.step(stranger)),
+        "step": (RuntimeError, lambda: opt.step(dead)),
+    }[failure]
+    standin.last_error()
+    with pytest.raises(kind):
+        action()
+    assert standin.last_error() == 0
+    assert opt.steps == 0
 
 
 def test_devices_are_respected(api):

@@ -5,8 +5,9 @@ import types
 
 import numpy as np
 import pytest
+import standin
 from backends import Foreign
-from helpers import assert_close, bits, noise, python, snapshot
+from helpers import assert_close, bfloat16, bits, noise, python, snapshot
 
 from numba_optim import Adam, TargetUnavailableError, available_targets
 
@@ -141,7 +142,7 @@ def torchs_stream(gpu, monkeypatch):
         current_stream=lambda device: types.SimpleNamespace(cuda_stream=handle)
     )
     autograd = types.SimpleNamespace(graph=types.SimpleNamespace(increment_version=len))
-    torch = types.SimpleNamespace(Tensor=Tensor, cuda=cuda, autograd=autograd)
+    torch = types.SimpleNamespace(Tensor=Tensor, cuda=cuda, autograd=autograd, bfloat16=bfloat16)
     monkeypatch.setitem(sys.modules, "torch", torch)
     yield handle
     del stream
@@ -150,8 +151,21 @@ def torchs_stream(gpu, monkeypatch):
 def test_a_torch_tensor_is_on_torchs_current_stream(gpu, torchs_stream):
     opt = Adam(Tensor(gpu.api, np.zeros(2)), lr=1.0, eps=0.0)
     opt.step(np.ones(2))
-    assert opt.state["param"]["exp_avg"].__cuda_array_interface__["stream"] == torchs_stream
+    assert not standin.target() or standin.counts().stream == torchs_stream
     assert bits(np.round(opt.params)) == bits(np.full(2, -1.0))
+
+
+@pytest.mark.usefixtures("torchs_stream")
+@pytest.mark.parametrize("dtype", [bfloat16, np.float16])
+def test_a_tensors_dtype_comes_from_the_tensor(gpu, dtype):
+    param, grad = (Tensor(gpu.api, np.array(values, dtype)) for values in ([1, 2], [3, -5]))
+    for tensor in (param, grad):
+        tensor.__cuda_array_interface__["typestr"] = "<f2"  # what torch 2.6 says for both
+    opt = Adam(param, lr=0.5, betas=(0, 0))
+    for _ in range(2):
+        opt.step(grad)
+    assert np.asarray(opt.state["param"]["exp_avg"]).tolist() == [3, -5]
+    assert np.asarray(param).astype(float).round(3).tolist() == [0, 3]
 
 
 @pytest.mark.usefixtures("torchs_stream")

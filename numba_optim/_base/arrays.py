@@ -115,7 +115,8 @@ def view_of(array: object, what: str) -> View | None:
     if interface.get("mask") is not None:
         raise TypeError(f"{what} is a masked device array; pass its data instead")
     dtype = np.dtype(interface["typestr"])
-    if dtype.kind == "V" and dtype.itemsize == 2:  # the interface has no other name for it
+    # The interface has no name for bfloat16. Most say "<V2", and torch 2.6 says float16's "<f2".
+    if (dtype.kind, dtype.itemsize) == ("V", 2) or tensors.is_bfloat16(array):
         dtype = dtype_named("bfloat16")
     shape = tuple(interface["shape"])
     strides = tuple(interface.get("strides") or dense_strides(shape, dtype.itemsize))

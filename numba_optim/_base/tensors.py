@@ -22,6 +22,10 @@ def current_stream(array: Any) -> int:
     return int(sys.modules["torch"].cuda.current_stream(array.device).cuda_stream)
 
 
+def is_bfloat16(value: Any) -> bool:
+    return is_tensor(value) and value.dtype == sys.modules["torch"].bfloat16
+
+
 def is_lazy(value: Any) -> bool:
     return is_tensor(value) and bool(value.is_conj() or value.is_neg())
 
@@ -31,9 +35,8 @@ def by_value(tensor: Any) -> Any:
     tensor = tensor.detach().resolve_conj().resolve_neg()
     if tensor.is_cuda:
         return tensor
-    torch = sys.modules["torch"]
-    if tensor.dtype == torch.bfloat16:
-        return tensor.view(torch.int16).numpy().view(dtype_named("bfloat16"))
+    if is_bfloat16(tensor):
+        return tensor.view(sys.modules["torch"].int16).numpy().view(dtype_named("bfloat16"))
     return tensor.numpy()
 
 

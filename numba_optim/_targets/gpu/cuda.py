@@ -31,6 +31,7 @@ SYMBOLS = {
     "query": "cuEventQuery",
     "wait_for_event": "cuEventSynchronize",
     "wait_for_stream": "cuStreamSynchronize",
+    "wait_for_device": "cuCtxSynchronize",
     "order_after": "cuStreamWaitEvent",
 }
 

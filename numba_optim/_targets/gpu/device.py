@@ -90,13 +90,13 @@ class Device:
         key, vendor = (source.__name__, *(getattr(s, "__name__", s) for s in settings)), self.vendor
         if key not in self._kernels:
             dialect, number = Dialect(vendor.api, vendor.native_float16), self.number
-            with uninterrupted(), global_compiler_lock:
+            # `current` also puts the caller's device back, which numba-hip 0.1's build does not.
+            with uninterrupted(), global_compiler_lock, vendor.current(self.context):
                 built_by = vendor.toolchain(), vendor.architecture(number)
                 name = f"{vendor.name}_{digest(key, built_by)}"
                 code, entry = cached(name, lambda: vendor.build(source(dialect, *settings), number))
-                with vendor.current(self.context):
-                    module = vendor.ask("load_module", code)
-                    self._kernels[key] = vendor.ask("find_function", module, entry.encode())
+                module = vendor.ask("load_module", code)
+                self._kernels[key] = vendor.ask("find_function", module, entry.encode())
                 _images.append(code)
         return self._kernels[key]
 
@@ -134,7 +134,7 @@ class Device:
         """False if the ticket is stale, and nothing was done."""
         error = player.call(script, ticket)
         if error > 0:
-            self.vendor.check(error, "a step")
+            self.vendor.check(self.vendor.cleared(error), "a step")
         return error == 0
 
 

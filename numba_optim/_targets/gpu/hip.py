@@ -1,5 +1,6 @@
 """AMD GPUs, through numba-hip."""
 
+import ctypes
 import functools
 import importlib
 import os
@@ -10,7 +11,12 @@ from ..._errors import TargetUnavailableError
 from .vendor import Source, Vendor, signature_of, unavailable, versions
 
 NEEDS = "an AMD GPU, ROCm (found through ROCM_PATH), Numba 0.63"
+# In the `hipDeviceProp_t` of ROCm 6 and later. numba-hip's bindings to it differ between releases.
+PROPERTIES_BYTES, ARCHITECTURE_OFFSET = 1472, 1160
 SYMBOLS = {
+    "version": "hipDriverGetVersion",
+    "properties": "hipGetDevicePropertiesR0600",
+    "clear_error": "hipGetLastError",
     "get_current": "hipGetDevice",
     "set_current": "hipSetDevice",
     "pointer_attribute": "hipPointerGetAttribute",
@@ -31,6 +37,7 @@ SYMBOLS = {
     "query": "hipEventQuery",
     "wait_for_event": "hipEventSynchronize",
     "wait_for_stream": "hipStreamSynchronize",
+    "wait_for_device": "hipDeviceSynchronize",
     "order_after": "hipStreamWaitEvent",
 }
 
@@ -82,7 +89,10 @@ def bind() -> Vendor:
 
     @functools.cache
     def architecture(device: int) -> str:
-        return str(module.driver.cudaGetDeviceProperties(device).gcnArchName).partition(":")[0]
+        properties = ctypes.create_string_buffer(PROPERTIES_BYTES)
+        vendor.call("properties", properties, device)
+        name = ctypes.string_at(ctypes.addressof(properties) + ARCHITECTURE_OFFSET)
+        return name.decode().partition(":")[0]
 
     def build(source: Source, device: int) -> tuple[bytes, str]:
         with api.gpus[device]:
@@ -93,11 +103,12 @@ def bind() -> Vendor:
 
     def toolchain() -> object:
         packages = versions("numba", "numba-hip", "rocm-bindings-compiler", "rocm-llvm-python")
-        return packages, os.environ.get("ROCM_PATH"), module.driver.cuDriverGetVersion()
+        return packages, os.environ.get("ROCM_PATH"), vendor.ask("version")
 
-    return Vendor(
+    vendor: Vendor = Vendor(
         "hip", api, library, SYMBOLS, native_float16=True,
         default_stream=0,  # the interface's 1 has crashed older runtimes
         toolchain=functools.cache(toolchain), architecture=architecture, context_of=int,
         build=build, process=os.getpid(), caution=caution,
     )  # fmt: skip
+    return vendor

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..._base.arrays import Array, View, dense_strides, host_view
 from . import kernels
-from .device import BYTE, Device, Launch
+from .device import BYTE, Device, Launch, Owned
 from .kernels import THREADS
 from .queue import Queue, export
 
@@ -54,13 +54,15 @@ class Memory:
         return view
 
     def _copy(self, direction: str, to: int, source: int, size: int, view: View) -> None:
-        """After the steps in flight, and after the work on the array's own stream."""
+        """After the steps in flight, and after other libraries' work on their own arrays."""
         self.queue.wait()
-        stream = view.stream or 0
         with self._vendor.current(self._device.context):
-            exported = export(view.owner, stream, self._vendor) if view.stream is None else None
-            self._vendor.call(direction, to, source, size, stream)
-            self._vendor.call("wait_for_stream", stream)
+            exported = export(view.owner, 0, self._vendor) if view.stream is None else None
+            if not isinstance(view.owner, Owned):
+                # Since it was described, the array may have left its stream, and that be destroyed.
+                self._vendor.call("wait_for_device")
+            self._vendor.call(direction, to, source, size, 0)
+            self._vendor.call("wait_for_stream", 0)
             del exported
 
     def read(self, view: View) -> Array:
@@ -91,11 +93,11 @@ class Memory:
     def _scatter(self, view: View, raw: Array) -> None:
         offsets, device = view.offsets(), self._device
         both = np.concatenate([offsets.view(BYTE), raw])
-        staged, stream = device.allocate(both.size), view.stream or 0
+        staged = device.allocate(both.size)
         self._copy("to_device", staged.address, host_view(both).address, both.size, view)
         addresses = view.address, staged.address, staged.address + offsets.nbytes
         kernel, blocks = device.kernel(kernels.scatter_source), -(-view.size // THREADS)
         launch = Launch(device, kernel, blocks, *addresses, view.size, view.dtype.itemsize)
         with self._vendor.current(device.context):
-            self._vendor.call("launch", *launch.on(stream)[1:])
-            self._vendor.call("wait_for_stream", stream)
+            self._vendor.call("launch", *launch.on(0)[1:])
+            self._vendor.call("wait_for_stream", 0)

@@ -68,7 +68,7 @@ class Queue:
     def __init__(self, device: Device) -> None:
         self._device, self._vendor = device, device.vendor
         self.lock = threading.RLock()
-        self.latest, self.latest_stream = device.event(), 0  # recorded after every step
+        self.latest = device.event()  # recorded after every step
         self.idle = True  # whether the last step is known to be done
         self._flying: deque[Flight] = deque()
         self._slabs: deque[Slab] = deque()  # the last is in use
@@ -132,8 +132,14 @@ class Queue:
                 self._land_first()
 
     def stream_for_readers(self) -> int | None:
-        """What the array interface must say for a reader to find the last step done."""
-        stream = self.latest_stream or self._vendor.default_stream
-        if not stream and not self.idle:
+        """What the array interface must say for a reader to find the last step done.
+
+        It is never the step's own stream, which the user may have destroyed since.
+        """
+        vendor = self._vendor
+        if not self.idle and vendor.default_stream:
+            with vendor.current(self._device.context):
+                vendor.call("order_after", 0, self.latest.handle, 0)
+        elif not self.idle:
             self.wait()
-        return stream or None
+        return vendor.default_stream or None

@@ -127,7 +127,7 @@ class Gpu(Target):
             calls = [*before, *[launch.on(stream) for launch in resident.launches], *after]
             script, report = self._device.script(plan.address, calls), flight and flight.report
 
-            known, self._steps, queue.latest_stream, queue.idle = self._steps, None, stream, False
+            known, self._steps, queue.idle = self._steps, None, False
             with uninterrupted() if staging and staging.returning else contextlib.nullcontext():
                 if not self._device.play(script, ticket):
                     return None

@@ -45,7 +45,13 @@ class Vendor:
 
     def attempt(self, name: str, *arguments: object) -> int:
         """Make a call, and return its error."""
-        return self._function(name, len(arguments))(*arguments)
+        return self.cleared(self._function(name, len(arguments))(*arguments))
+
+    def cleared(self, error: int) -> int:
+        """HIP keeps a failed call's error pending, and torch's next check would raise it."""
+        if error and error != NOT_READY and "clear_error" in self.symbols:
+            self._function("clear_error", 0)()
+        return error
 
     def call(self, name: str, *arguments: object) -> None:
         self.check(self.attempt(name, *arguments), self.symbols[name])
@@ -96,7 +102,7 @@ def versions(*packages: str) -> dict[str, str]:
 
 
 def unavailable(name: str, cause: object, needs: str) -> TargetUnavailableError:
-    if len(rivals := versions("cuda-bindings", "hip-python-interop")) == 2:
+    if len(rivals := versions("cuda-bindings", "hip-python-interop", "hip-python-as-cuda")) > 1:
         cause = (
             f"{cause}. {' and '.join(rivals)} are both installed, and overwrite each other's "
             "files; give each vendor an environment of its own"

@@ -2,11 +2,11 @@
 
 from . import functional, schedules
 from ._algorithms import Adam, AdamW, RAdam, TransformersAdamW
+from ._compiler.cache import note_modules as _note_modules
 from ._errors import CheckpointError, TargetUnavailableError
 from ._gradients import Patch, SparseRows
 from ._loss_scaler import LossScaler
 from ._minimize import minimize
-from ._native.cache import note_modules as _note_modules
 from ._optimizer import Optimizer
 from ._result import LoadResult, StepResult
 from ._targets import available_targets

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from ._base.values import number, whole_number
-from ._engine.binder import DETECT
+from ._bind.binder import DETECT
 from ._errors import CheckpointError, warn
-from ._io.state_dict import FORMAT, same_keys
-from ._members import Members
+from ._inputs.values import number, whole_number
+from ._io.contents import FORMAT, same_keys
+from ._optimizer import OptimizerBase
 from ._result import StepResult
 
 LARGEST_SCALE = float(np.finfo(np.float32).max)
@@ -88,9 +88,9 @@ class LossScaler:
         grown = scale * self._growth_factor
         return grown if grown <= LARGEST_SCALE else scale, 0, 0
 
-    def step(self, opt: Members, grads: Any) -> StepResult:
+    def step(self, opt: OptimizerBase, grads: Any) -> StepResult:
         """Unscale the gradients and step, or skip if any overflowed."""
-        if not isinstance(opt, Members):
+        if not isinstance(opt, OptimizerBase):
             raise TypeError(f"opt is a {type(opt).__name__}; it must be a numba_optim optimizer")
         again = any(earlier() is opt for earlier, _ in self._round)
         scale = self.scale if again else self._scale

@@ -1,42 +1,288 @@
-"""The base class of the optimizers."""
+"""`Optimizer`: the members that users call. Each hands its work to the engine, or to `_io`."""
 
 import functools
 import inspect
-from typing import Any
+import itertools
+import operator
+import textwrap
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, ClassVar
 
 import numpy as np
 
 from . import _targets
-from ._base.trees import outline, rebuild
-from ._base.values import plain
-from ._engine.engine import Algorithm, Engine
+from ._engine.engine import Engine
+from ._engine.live_view import States, set_steps
 from ._errors import warn
+from ._inputs.options import OPTIONS, CommonOptions, LearningRate, Rates, defaults_of, parse_lr
+from ._inputs.parameters import Parameters
+from ._inputs.rates import rate
+from ._inputs.trees import outline, rebuild
+from ._inputs.values import non_negative, plain
+from ._io import checkpoint
+from ._io.archive import Arrays, File, one_file, write_archive
+from ._io.contents import Contents, SavedState, averaged, contents_of, prepare_load, to_dict
 from ._kernels.scalars import Rule
-from ._model.options import Rates, defaults_of
-from ._model.parameters import Parameters
-from ._saving import Saving
+from ._njit.handle import OptimizerHandle, allow_as_argument
+from ._result import LoadResult, StepResult
 
-_ALGORITHMS: dict[type, Algorithm] = {}
-
-
-def algorithm_of(cls: object) -> Algorithm | None:
-    ancestors = cls.__mro__ if isinstance(cls, type) else ()
-    return next((_ALGORITHMS[each] for each in ancestors if each in _ALGORITHMS), None)
+_INERT = frozenset(OPTIONS) - {"lr"} | {"groups"}
 
 
-class Optimizer(Saving):
+class OptimizerBase:
+    """The members that `Optimizer` and `Sharded` have in common."""
+
+    _engine: Engine
+    _warned: frozenset[str] = frozenset()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _INERT:
+            advice = f"write `for group in opt.param_groups: group[{name!r}] = ...`"
+            if name not in self.param_groups[0] or OPTIONS[name].effect == "state":
+                advice = "opt.param_groups cannot change it either, so make a new optimizer"
+            self._warn_once(name, f"setting opt.{name} has no effect; {advice}")
+        object.__setattr__(self, name, value)
+
+    def _warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            warn(message)
+            self._warned |= {topic}
+
+    @property
+    def params(self) -> Any:
+        """The tree that was given."""
+        return self._engine.parameters.whole.tree
+
+    @property
+    def target(self) -> str:
+        """Where steps run: `"cpu"`, `"hip"` or `"cuda"`."""
+        return self._engine.target.name
+
+    @property
+    def steps(self) -> int:
+        """The number of steps completed. Skipped ones do not count. Schedules follow it."""
+        with self._engine.lock:
+            return self._engine.steps
+
+    @steps.setter
+    def steps(self, value: int) -> None:
+        set_steps(self._engine, value)
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        """Each group's options, `[0]` being the default group. An edit applies at the next step."""
+        return self._engine.groups.public
+
+    @property
+    def lr(self) -> float:
+        """The default group's current rate, before `lr_scale`. Setting it sets every group's."""
+        engine = self._engine
+        with engine.lock:
+            engine.refresh()
+            lr = engine.groups.options[0]["lr"]
+            return rate(lr, engine.steps if callable(lr) else 0)
+
+    @lr.setter
+    def lr(self, value: LearningRate) -> None:
+        lr = parse_lr(value, "lr")
+        with self._engine.lock:
+            groups = self._engine.groups.public
+            if len(groups) == 1 and not callable(groups[0].get("lr")):
+                groups[0]["lr"] = lr
+                return
+            first, *others = [group.get("lr") for group in groups if group.get("params")] or [lr]
+            if any(other != first for other in others) or (callable(first) and not callable(lr)):
+                self._warn_once(
+                    "lr",
+                    "setting opt.lr gives every group this rate, in place of their own rates and "
+                    "schedules; to scale those, call opt.scale_lr(factor), and to replace them, "
+                    "edit opt.param_groups",
+                )
+            self._set_in_all("lr", itertools.repeat(lr))
+
+    def scale_lr(self, factor: float) -> None:
+        """Multiply every group's `lr_scale` by `factor`, which keeps schedules and ratios."""
+        factor, engine = non_negative(factor, "factor"), self._engine
+        with engine.lock:
+            engine.refresh()
+            scales = [group["lr_scale"] * factor for group in engine.groups.options]
+            checked = [OPTIONS["lr_scale"].parse(each, "lr_scale times factor") for each in scales]
+            self._set_in_all("lr_scale", checked)
+
+    def _set_in_all(self, name: str, values: Iterable[object]) -> None:
+        # No line of Python runs between two groups, so no signal handler can either.
+        list(map(operator.setitem, self.param_groups, itertools.repeat(name), values))
+
+    @functools.cached_property
+    def _states(self) -> States:
+        return States(self._engine)
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """Each parameter's live `step` and arrays. What is assigned is checked and copied in."""
+        return self._states
+
+    @state.setter
+    def state(self, states: Mapping[str, Mapping[str, Any]]) -> None:
+        if missing := [name for name in self._states if name not in states]:
+            raise ValueError(f"the state lacks {missing[0]!r}; to start afresh, call opt.reset()")
+        self._states.update(states)
+
+    def step(self, grads: Any, *, grad_scale: Any = None, found_inf: Any = None) -> StepResult:
+        """Update the parameters once.
+
+        `grads` mirrors `params`. A gradient may be `SparseRows`, a `Patch`, or None to leave its
+        parameter alone. Gradients are divided by `grad_scale`, and a true `found_inf` skips the
+        step; both may be one-element arrays, on the device too. A call that raises changes nothing.
+        """
+        return self._engine.step(grads, grad_scale, found_inf)
+
+    def reset(self) -> None:
+        """Set the moments and the step counts back to zero."""
+        with self._engine.exclusive():
+            self._engine.state.reset()
+
+    def __numba_handle__(self) -> OptimizerHandle:
+        """Numba calls this when the optimizer is passed to a compiled function."""
+        return OptimizerHandle(self, self._engine)
+
+    def __repr__(self) -> str:
+        engine = self._engine
+        options = {**self.param_groups[0], **engine.groups.settings}
+        shown = [f"lr={options['lr']!r}"] + [
+            f"{name}={'(...)' if name == 'bounds' else _brief(options[name])}"
+            for name, default in engine.rule.defaults.items()
+            if name != "lr" and repr(options.get(name, default)) != repr(default)
+        ]
+        views, groups = engine.parameters.views, len(engine.groups.options)
+        size = f"{len(views)} array{'s' * (len(views) != 1)}, "
+        size += f"{sum(v.size for v in views):,} elements" + f", {groups} groups" * (groups > 1)
+        return f"{engine.rule.name}(<{size}>, {', '.join(shown)}, target={self.target!r})"
+
+    # `Sharded` overrides these five, to save and load together with the other ranks.
+
+    def _contents(self, with_params: bool) -> Contents:
+        return contents_of(self._engine, with_params)
+
+    def _collective(self, action: str) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def _agree(self, what: str, value: object) -> None:
+        pass
+
+    def _write(self, members: Arrays, path: File | None, file: File | None) -> None:
+        write_archive(one_file(path, file), members)
+
+    def _read(self, action: str, with_params: bool) -> Contents:
+        return self._contents(with_params)
+
+    def _load(
+        self, read: Callable[[Contents], SavedState], with_params: bool, options: bool, strict: bool
+    ) -> LoadResult:
+        with self._engine.exclusive():
+            with self._collective("load" if with_params else "load_state_dict"):
+                source = read(contents := self._contents(with_params))
+                load = prepare_load(contents, source, options, strict)
+                self._agree("saved states", [source.saved, source.params, not options, not strict])
+            self._engine.parameters.whole.note_change([n in source.params for n in contents.state])
+            return load()
+
+    def averaged(self) -> Any:
+        """A new tree like `params`, of the averages. A parameter that has none is copied."""
+        with self._engine.exclusive():
+            return averaged(self._read("averaged", with_params=True))
+
+    def state_dict(self) -> dict[str, Any]:
+        """A deep copy of the state and the options, on the host, for `load_state_dict`."""
+        with self._engine.exclusive():
+            return to_dict(self._read("state_dict", with_params=False))
+
+    def load_state_dict(
+        self, d: Mapping[str, Any], *, options: bool = True, strict: bool = True
+    ) -> LoadResult:
+        """Copy in `d`, which `state_dict` returned. `options` and `strict` are as for `load`."""
+        return self._load(lambda contents: SavedState(d), False, options, strict)
+
+    def save(
+        self,
+        path: File | None = None,
+        *,
+        extra: Mapping[str, Any] | None = None,
+        file: File | None = None,
+    ) -> None:
+        """Write the parameters, the state and `extra` as one `.npz`.
+
+        The file, which may be named `path` or `file`, is a path, replaced atomically, or a binary
+        file object. `extra` is a dict of JSON values and arrays.
+        """
+        with self._engine.exclusive():
+            contents = self._read("save", with_params=True)
+            with self._collective("save"):
+                members = checkpoint.members(contents, extra)
+            self._write(members, path, file)
+
+    def load(
+        self,
+        path: File | None = None,
+        *,
+        options: bool = True,
+        strict: bool = True,
+        file: File | None = None,
+    ) -> LoadResult:
+        """Restore the parameters and the state in place, from the `path` or `file` of a `save`.
+
+        With `options=False`, keep this optimizer's options and groups. `strict=False` does so too,
+        loads what matches by name and shape, and lists the rest in the result.
+        """
+
+        def read(contents: Contents) -> SavedState:
+            return checkpoint.read(contents, one_file(path, file), strict)
+
+        return self._load(read, True, options, strict)
+
+
+def _brief(value: object) -> str:
+    return "(...)" if isinstance(value, np.ndarray) else repr(value)
+
+
+allow_as_argument(OptimizerBase)
+
+
+def rule_of(cls: object) -> Rule:
+    if not (isinstance(cls, type) and isinstance(rule := getattr(cls, "_rule", None), Rule)):
+        raise TypeError(f"optimizer_class is {cls!r}; it must be a class such as AdamW")
+    return rule
+
+
+class Optimizer(OptimizerBase):
     """What `Adam`, `AdamW`, `RAdam` and `TransformersAdamW` have in common.
 
     `params` is one array, or nested mappings, lists, tuples and dataclasses of arrays, which are
     updated in place. A parameter's name is its path joined by `/`; a lone array is `"param"`.
+    `lr` and the other `options` are described with each of those classes.
+
+    >>> import numpy as np
+    >>> from numba_optim import Adam
+    >>> opt = Adam({"w": np.zeros(2)}, lr=0.5)
+    >>> _ = opt.step({"w": [1.0, -1.0]})
+    >>> isinstance(opt, Optimizer), opt.steps, opt.state["w"]["exp_avg"].round(3).tolist()
+    (True, 1, [0.1, -0.1])
     """
 
-    def __init_subclass__(cls, rule: Rule | None = None) -> None:
-        if rule is None:
+    _rule: ClassVar[Rule | None] = None
+
+    def __init_subclass__(
+        cls, numbers: Any = None, options: Any = None, decays_late: bool = False, **defaults: Any
+    ) -> None:
+        """Declare an algorithm: see `Rule`. `options` is the TypedDict of those that it takes."""
+        if numbers is None:
             return
-        _ALGORITHMS[cls] = Algorithm(cls.__name__, rule)
+        cls._rule = Rule(numbers, decays_late, cls.__name__, defaults_of(options, defaults))
+        shared = textwrap.indent(inspect.getdoc(CommonOptions) or "", "    ")
+        cls.__doc__ = f"{inspect.getdoc(cls)}\n{shared}"  # so that `help` lists every argument
         # Type checkers read the options from `Unpack`; `help()` and notebooks read them here.
-        keywords = {**defaults_of(cls.__name__), "groups": None, "target": "auto"}
+        keywords = {**cls._rule.defaults, "groups": None, "target": "auto"}
         P = inspect.Parameter  # noqa: N806
         cls.__init__.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
             [P(name, P.POSITIONAL_OR_KEYWORD) for name in ("self", "params")]
@@ -45,15 +291,14 @@ class Optimizer(Saving):
         )
 
     def __init__(self, params: Any, lr: Rates = 1e-3, **options: Any) -> None:
-        algorithm = algorithm_of(type(self))
-        if algorithm is None:
+        if self._rule is None:
             raise TypeError(
                 "Optimizer is a base class; use Adam, AdamW, RAdam or TransformersAdamW"
             )
         self._requested = plain(options.pop("target", "auto"))
         parameters = Parameters(params)
         target = _targets.create(*_targets.choose(self._requested, parameters.labelled))
-        self._engine = Engine(algorithm, parameters, {"lr": lr, **options}, target)
+        self._engine = Engine(self._rule, parameters, {"lr": lr, **options}, target)
 
     def __getstate__(self) -> dict[str, Any]:
         # No address may travel: the copy plans everything again.

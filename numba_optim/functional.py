@@ -1,40 +1,39 @@
-"""Single steps on buffers that the caller keeps, from Python or inside `@njit`.
+"""Single steps on arrays that the caller keeps, from Python or inside `@njit`.
 
-Each updates `param`, `exp_avg` and `exp_avg_sq` in place; `step` counts from 1. Compiled code can
-pass float32, float64 and complex arrays and the arguments up to `weight_decay`. Python can also
-pass device arrays, 16-bit buffers, the options of the function's class, and:
+Compiled code can pass float32, float64 and complex arrays, and the arguments up to `weight_decay`.
+Python can pass the rest too, and 16-bit and device arrays.
 
-- `grad_scale`, which divides the gradient, and `found_inf`, which skips the step if true;
-- `out=(param, exp_avg, exp_avg_sq)`, to write there and leave the inputs as they are;
-- `half_out`, a 16-bit array that receives the new parameter in the same pass.
-
-On `found_inf`, `out` and `half_out` receive the old values.
-
->>> import numpy as np
->>> p, m, v = np.ones(1), np.zeros(1), np.zeros(1)
->>> adamw_step(p, np.ones(1), m, v, 1, lr=0.1, weight_decay=0.5)
->>> p.round(6).tolist(), m.round(6).tolist()
-([0.85], [0.1])
+Args:
+    param, exp_avg, exp_avg_sq: the parameter and its two moments, which are updated in place.
+    grad: the gradient, of the same shape.
+    step: the number of this step, from 1.
+    lr, beta1, beta2, eps, weight_decay, maximize: as in the function's class.
+    grad_scale: divides the gradient.
+    found_inf: skips the step if it is true. `out` and `half_out` then get the old values.
+    out: (param, exp_avg, exp_avg_sq) to write to, which leaves the inputs as they are.
+    half_out: a 16-bit array that gets the new parameter in the same pass.
 """
 
+import inspect
 from typing import Any, Literal
 
-from ._engine.functional import Function as _Function
-from ._engine.functional_jit import allow_in_njit as _allow_in_njit
-from ._kernels import scalars as _scalars
+from . import _algorithms
+from ._engine.single_step import FunctionalStep as _Step
+from ._njit.inline_step import allow_in_njit as _allow_in_njit
+from ._optimizer import rule_of as _rule_of
 
 __all__ = ["adam_step", "adamw_step", "radam_step", "transformers_adamw_step"]
 
 _Placement = Literal["corrected", "raw"]
 _Out = tuple[Any, Any, Any] | None
-_adam = _Function("adam_step", _scalars.adam, "decoupled_weight_decay", "eps_placement").take_step
-_adamw = _Function("adamw_step", _scalars.adam, "eps_placement").take_step
-_radam = _Function(
-    "radam_step", _scalars.radam, "decoupled_weight_decay", "eps_placement"
-).take_step
-_transformers_adamw = _Function(
-    "transformers_adamw_step", _scalars.transformers_adamw, "correct_bias", "step_size"
-).take_step
+
+
+def _define(function: Any, optimizer: type, *own_options: str) -> Any:
+    """Let compiled code call `function`, and give what does its work from Python."""
+    _allow_in_njit(function, _rule_of(optimizer))
+    function.__doc__ = f"{inspect.getdoc(function)}\n{str(__doc__).partition('Args:')[2][1:]}"
+    return _Step(function.__name__, _rule_of(optimizer), *own_options).take_step
+
 
 # fmt: off
 
@@ -45,7 +44,18 @@ def adam_step(
     maximize: bool = False, grad_scale: Any = None, found_inf: Any = None, out: _Out = None,
     half_out: Any = None,
 ) -> None:
-    """One step of `Adam`."""
+    """One step of `Adam`: p = p − lr · m̂ / (√v̂ + eps), with the decay added to the gradient.
+
+    Example:
+        >>> import numpy as np
+        >>> p, m, v = np.ones(1), np.zeros(1), np.zeros(1)
+        >>> adam_step(p, np.ones(1), m, v, 1, lr=0.1)
+        >>> p.round(6).tolist(), m.round(6).tolist()
+        ([0.9], [0.1])
+
+    Args:
+        decoupled_weight_decay, eps_placement: as in `Adam`.
+    """
     options = beta1, beta2, eps, weight_decay, maximize, decoupled_weight_decay, eps_placement
     buffers = param, grad, exp_avg, exp_avg_sq
     _adam(buffers, step, lr, options, grad_scale, found_inf, out, half_out)
@@ -57,7 +67,18 @@ def adamw_step(
     eps_placement: _Placement = "corrected", maximize: bool = False, grad_scale: Any = None,
     found_inf: Any = None, out: _Out = None, half_out: Any = None,
 ) -> None:
-    """One step of `AdamW`."""
+    """One step of `AdamW`: p = (1 − lr·weight_decay)·p − lr · m̂ / (√v̂ + eps).
+
+    Example:
+        >>> import numpy as np
+        >>> p, m, v = np.ones(1), np.zeros(1), np.zeros(1)
+        >>> adamw_step(p, np.ones(1), m, v, 1, lr=0.1, weight_decay=0.5)
+        >>> p.round(6).tolist(), m.round(6).tolist()
+        ([0.85], [0.1])
+
+    Args:
+        eps_placement: as in `AdamW`.
+    """
     options = beta1, beta2, eps, weight_decay, maximize, eps_placement
     buffers = param, grad, exp_avg, exp_avg_sq
     _adamw(buffers, step, lr, options, grad_scale, found_inf, out, half_out)
@@ -70,7 +91,18 @@ def radam_step(
     maximize: bool = False, grad_scale: Any = None, found_inf: Any = None, out: _Out = None,
     half_out: Any = None,
 ) -> None:
-    """One step of `RAdam`. torch's has `decoupled_weight_decay=False, eps_placement="raw"`."""
+    """One step of `RAdam`: p = p − lr · m̂ at first, and later a fraction of Adam's step.
+
+    Example:
+        >>> import numpy as np
+        >>> p, m, v = np.ones(1), np.zeros(1), np.zeros(1)
+        >>> radam_step(p, np.ones(1), m, v, 1, lr=0.1)
+        >>> p.round(6).tolist(), m.round(6).tolist()
+        ([0.9], [0.1])
+
+    Args:
+        decoupled_weight_decay, eps_placement: as in `RAdam`. torch has False and "raw".
+    """
     options = beta1, beta2, eps, weight_decay, maximize, decoupled_weight_decay, eps_placement
     buffers = param, grad, exp_avg, exp_avg_sq
     _radam(buffers, step, lr, options, grad_scale, found_inf, out, half_out)
@@ -82,9 +114,20 @@ def transformers_adamw_step(
     correct_bias: bool = True, step_size: float | None = None, maximize: bool = False,
     grad_scale: Any = None, found_inf: Any = None, out: _Out = None, half_out: Any = None,
 ) -> None:
-    """One step of `TransformersAdamW`. For Hugging Face's default, pass `eps=1e-6`.
+    """One step of `TransformersAdamW`: p = (1 − lr·weight_decay)·(p − step_size·m / (√v + eps)).
 
-    `step_size` replaces lr·√(1−β2^t)/(1−β1^t), while the decay still uses `lr`.
+    For Hugging Face's default, pass `eps=1e-6`.
+
+    Example:
+        >>> import numpy as np
+        >>> p, m, v = np.ones(1), np.zeros(1), np.zeros(1)
+        >>> transformers_adamw_step(p, np.ones(1), m, v, 1, lr=0.1, weight_decay=0.5)
+        >>> p.round(6).tolist(), m.round(6).tolist()
+        ([0.855], [0.1])
+
+    Args:
+        correct_bias: False makes the step size `lr`.
+        step_size: replaces lr·√(1−β2^t)/(1−β1^t), while the decay still uses `lr`.
     """
     options = beta1, beta2, eps, weight_decay, maximize, correct_bias, step_size
     buffers = param, grad, exp_avg, exp_avg_sq
@@ -92,7 +135,9 @@ def transformers_adamw_step(
 
 # fmt: on
 
-_allow_in_njit(adam_step, _scalars.adam, decoupled=False, decay=0.0)
-_allow_in_njit(adamw_step, _scalars.adam, decoupled=True, decay=1e-2)
-_allow_in_njit(radam_step, _scalars.radam, decoupled=True, decay=0.0)
-_allow_in_njit(transformers_adamw_step, _scalars.transformers_adamw, decoupled=True, decay=0.0)
+_adam = _define(adam_step, _algorithms.Adam, "decoupled_weight_decay", "eps_placement")
+_adamw = _define(adamw_step, _algorithms.AdamW, "eps_placement")
+_radam = _define(radam_step, _algorithms.RAdam, "decoupled_weight_decay", "eps_placement")
+_transformers_adamw = _define(
+    transformers_adamw_step, _algorithms.TransformersAdamW, "correct_bias", "step_size"
+)

@@ -4,49 +4,36 @@ from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
-
-try:
-    from mpi4py import MPI
-except ImportError as error:
-    raise ImportError(
-        "numba_optim.mpi needs mpi4py and an MPI library: pip install '.[mpi]' in numba_optim's "
-        "folder, and `pip install mpich` if the machine has no MPI"
-    ) from error
+from mpi4py import MPI
 
 from . import _targets
-from ._base.arrays import Array
-from ._base.trees import match
-from ._engine.binder import DETECT
+from ._bind import binder, gradient_tree
+from ._bind.leaves import check_gradients
+from ._compiler.process import uninterrupted
 from ._engine.engine import Engine
-from ._engine.tree_binder import MISMATCH, check_gradients
-from ._guards import uninterrupted
+from ._inputs import arrays, parameters, trees
+from ._inputs.groups import name_members
+from ._inputs.options import OPTIONS, changes_rows
 from ._io.archive import Arrays, File
-from ._io.contents import Contents, Stored
-from ._io.state_dict import summary
+from ._io.contents import Contents, Stored, summary
 from ._kernels.formats import compute_dtype
 from ._kernels.scalars import CLIP, features_of
-from ._model.gradients import as_found_inf, as_grad_scale
-from ._model.membership import name_members
-from ._model.options import OPTIONS, changes_rows
-from ._model.parameters import Parameters
 from ._mpi.exchange import Exchange, cut, flat
-from ._mpi.shares import Concerted, Shares
-from ._mpi.team import fingerprint, team_of
-from ._optimizer import Optimizer, algorithm_of
+from ._mpi.ranks import DistributedCpu, Shares, fingerprint, ranks_of
+from ._optimizer import Optimizer, OptimizerBase, rule_of
 from ._result import StepResult
-from ._saving import Saving
 
 __all__ = ["Sharded"]
 
 
-class _Offer(NamedTuple):
+class _RankInput(NamedTuple):
     """What a rank brings to a step."""
 
     found_inf: bool
     wide: dict[int, bool]  # for each gradient that it has: whether to sum it in float64
 
 
-class Sharded(Saving):
+class Sharded(OptimizerBase):
     """An optimizer of which each rank holds 1/N of the state. It has `Optimizer`'s members.
 
     Every rank passes the same parameters and options, and its own gradients, which are averaged;
@@ -59,26 +46,22 @@ class Sharded(Saving):
     def __init__(
         self, optimizer_class: type[Optimizer], params: Any, comm: Any = None, **options: Any
     ) -> None:
-        self._team = team = team_of(MPI.COMM_WORLD if comm is None else comm)
-        with uninterrupted(), team.meeting("make a Sharded"):
+        self._ranks = ranks = ranks_of(MPI.COMM_WORLD if comm is None else comm)
+        with uninterrupted(), ranks.collective("make a Sharded"):
             self._set_up(optimizer_class, params, options)
             whole = self._shares.whole
             layouts = [(view.shape, view.dtype.name) for view in whole.views]
             facts = {
-                "optimizer class": self._engine.algorithm.name,
+                "optimizer class": self._engine.rule.name,
                 "parameter names, shapes or dtypes": (whole.names, layouts),
                 "initial parameter values": fingerprint([view.owner for view in whole.views]),
             }
             groups = self._engine.groups
-            team.agree({**facts, "options": fingerprint([groups.options, groups.settings])})
+            ranks.agree({**facts, "options": fingerprint([groups.options, groups.settings])})
 
     def _set_up(self, optimizer_class: object, params: Any, options: dict[str, Any]) -> None:
-        algorithm, comm = algorithm_of(optimizer_class), self._team.comm
-        if algorithm is None:
-            raise TypeError(
-                f"optimizer_class is {optimizer_class!r}; it must be a class such as AdamW"
-            )
-        whole, requested = Parameters(params), options.pop("target", "auto")
+        rule, comm = rule_of(optimizer_class), self._ranks.comm
+        whole, requested = parameters.Parameters(params), options.pop("target", "auto")
         if whole.on_device or _targets.choose(requested, whole.labelled)[0] != "cpu":
             raise ValueError(
                 "Sharded does not support a GPU target or device arrays; use target='cpu'"
@@ -88,13 +71,13 @@ class Sharded(Saving):
         edges = cut(whole.views, comm.size)
         self._exchange = Exchange(comm, edges)
         self._shares = Shares(whole, [slice(*edge[comm.rank : comm.rank + 2]) for edge in edges])
-        self._sums: dict[int, Array] = {}
-        self._engine = Engine(algorithm, self._shares, options, Concerted(self._team))
-        self._territories = whole.territory, self._engine.state.territory
+        self._sums: dict[int, arrays.Array] = {}
+        self._engine = Engine(rule, self._shares, options, DistributedCpu(self._ranks))
+        self._written = whole.written_memory, self._engine.state.written_memory
         self._summed: tuple[object, object] = None, None
 
     def _operand_options(self) -> object:
-        """The options that `Concerted` does not see. Arrays are summed anew only after an edit."""
+        """A checksum of the options that are not in the table. It is redone only after an edit."""
         self._engine.refresh()
         groups = self._engine.groups
         if self._summed[0] is not groups.options:
@@ -105,26 +88,26 @@ class Sharded(Saving):
 
     def step(self, grads: Any, *, grad_scale: Any = None, found_inf: Any = None) -> StepResult:
         """Average the ranks' gradients, update this rank's share, and gather the parameters."""
-        engine, team, shares = self._engine, self._team, self._shares
+        engine, ranks, shares = self._engine, self._ranks, self._shares
         with engine.exclusive():
-            with team.meeting("step"):
-                scale: Any = 1.0 if grad_scale is None else as_grad_scale(grad_scale, None)
-                unread = found_inf is None or found_inf is DETECT
-                found = found_inf if unread else as_found_inf(found_inf, None)
+            with ranks.collective("step"):
+                scale: Any = 1.0 if grad_scale is None else binder.as_grad_scale(grad_scale, None)
+                unread = found_inf is None or found_inf is binder.DETECT
+                found = found_inf if unread else binder.as_found_inf(found_inf, None)
                 given = self._checked_gradients(grads)
                 counts = engine.state.counts.owner.tobytes()
                 facts = {"options": self._operand_options(), "step counts": counts}
-                offers = team.agree(facts, _Offer(found is True, self._widths(given, scale)))
-            slots = sorted({slot for offer in offers for slot in offer.wide})
-            sums = {s: self._sum(s, any(offer.wide.get(s) for offer in offers)) for s in slots}
+                inputs = ranks.agree(facts, _RankInput(found is True, self._widths(given, scale)))
+            slots = sorted({slot for each in inputs for slot in each.wide})
+            sums = {s: self._sum(s, any(each.wide.get(s) for each in inputs)) for s in slots}
             with np.errstate(over="ignore", invalid="ignore"):
                 self._exchange.reduce_scatter(given, sums)
-            with team.meeting("step"):
+            with ranks.collective("step"):
                 for slot in sums:
                     shares.refresh(slot)
                 tree = {name: sums.get(slot) for slot, name in enumerate(shares.names)}
-                found = True if any(offer.found_inf for offer in offers) else found
-                result = engine.step(tree, scale * team.comm.size, found)
+                found = True if any(each.found_inf for each in inputs) else found
+                result = engine.step(tree, scale * ranks.comm.size, found)
             if not result.skipped:
                 wholes = {slot: shares.flat_whole(slot) for slot in sums}
                 self._exchange.all_gather({slot: shares.arrays[slot] for slot in sums}, wholes)
@@ -136,7 +119,7 @@ class Sharded(Saving):
         shrinks = any(features_of(group, scale != 1) & CLIP for group in self._engine.plan.groups)
         return {slot: shrinks and values[:0].dtype.char in "dD" for slot, values in given.items()}
 
-    def _sum(self, slot: int, wide: bool) -> Array:
+    def _sum(self, slot: int, wide: bool) -> arrays.Array:
         """Room for this rank's share of a summed gradient."""
         share = self._shares.arrays[slot]
         dtype = np.promote_types(compute_dtype(share.dtype), np.float64 if wide else np.float32)
@@ -146,10 +129,10 @@ class Sharded(Saving):
 
     def _checked_gradients(self, grads: Any) -> dict[int, Any]:
         whole = self._shares.whole
-        leaves = match(whole.root, grads, MISMATCH)
+        leaves = trees.match(whole.root, grads, gradient_tree.MISMATCH)
         slots = [slot for slot, leaf in enumerate(leaves) if leaf is not None]
         whole.check()
-        gradients = check_gradients(leaves, slots, whole, self._territories, self._engine.target)
+        gradients = check_gradients(leaves, slots, whole, self._written, self._engine.target)
         for slot, gradient in zip(slots, gradients, strict=True):
             if gradient.part is not None:
                 raise TypeError(
@@ -168,30 +151,30 @@ class Sharded(Saving):
     def _widen(self, slot: int, share: Stored) -> Stored:
         shape, span = self._shares.whole.views[slot].shape, self._shares.spans[slot]
 
-        def gather() -> Array:
+        def gather() -> arrays.Array:
             array = np.empty(shape, share.dtype)
             self._exchange.all_gather({slot: share.read()}, {slot: flat(array)})
             return array
 
         return Stored(shape, share.dtype, gather, lambda values: share.write(flat(values)[span]))
 
-    def _meeting(self, action: str) -> AbstractContextManager[None]:
-        return self._team.meeting(action)
+    def _collective(self, action: str) -> AbstractContextManager[None]:
+        return self._ranks.collective(action)
 
     def _agree(self, what: str, value: object) -> None:
-        self._team.agree({what: fingerprint(value)})
+        self._ranks.agree({what: fingerprint(value)})
 
     def _write(self, members: Arrays, path: File | None, file: File | None) -> None:
-        with self._meeting("save"):
+        with self._collective("save"):
             try:
-                if self._team.comm.rank == 0:
+                if self._ranks.comm.rank == 0:
                     super()._write(members, path, file)
             finally:
                 for _ in members:  # the other ranks' part, and the rest if the write failed
                     pass
 
     def _read(self, action: str, with_params: bool) -> Contents:
-        with self._meeting(action):
+        with self._collective(action):
             contents = self._contents(with_params)
             self._agree("options or step counts", summary(contents))
         return contents
@@ -203,5 +186,5 @@ class Sharded(Saving):
         )
 
     def __repr__(self) -> str:
-        comm = self._team.comm
+        comm = self._ranks.comm
         return f"Sharded({super().__repr__()}, rank {comm.rank} of {comm.size})"

@@ -12,10 +12,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ._base.values import non_negative as _rate
-from ._base.values import whole_number as _count
-from ._kernels import rates as _rates
-from ._model.schedule import Programmable as _Programmable
+from ._inputs import rates as _rates
+from ._inputs.rates import Programmable as _Programmable
+from ._inputs.values import non_negative as _rate
+from ._inputs.values import whole_number as _count
 
 __all__ = ["cosine", "exponential", "linear", "piecewise", "warmup"]
 

@@ -12,13 +12,14 @@ import numpy as np
 import torch
 
 from . import _algorithms, _targets
-from ._base.arrays import View
 from ._engine.engine import Engine
-from ._engine.live_state import ParameterState
+from ._engine.live_view import ParameterState
 from ._engine.state import ENTRIES
-from ._model.options import SETTINGS, STRUCTURAL, defaults_of, parse
-from ._model.parameters import Parameters
-from ._optimizer import algorithm_of
+from ._inputs.arrays import View
+from ._inputs.options import SETTINGS, STRUCTURAL, parse
+from ._inputs.parameters import Parameters
+from ._kernels.scalars import Rule
+from ._optimizer import rule_of
 
 __all__ = ["Adam", "AdamW", "RAdam"]
 
@@ -78,9 +79,7 @@ class _Run:
             groups.append({**own, "params": [p for p in group["params"] if p in members]})
         requested = owner.defaults.get("target", "auto")
         target = _targets.create(*_targets.choose(requested, parameters.labelled))
-        algorithm = algorithm_of(owner.inner)
-        assert algorithm is not None
-        engine = Engine(algorithm, parameters, {**settings, "groups": groups}, target)
+        engine = Engine(owner.rule, parameters, {**settings, "groups": groups}, target)
         for slot, param in enumerate(self.params):
             if saved := owner.state.get(param):
                 state, views = ParameterState(engine, slot), engine.state.views[slot]
@@ -146,7 +145,7 @@ class _Run:
 
 
 class _Adapter(torch.optim.Optimizer):
-    inner: ClassVar[type] = _algorithms.Adam
+    rule: ClassVar[Rule] = rule_of(_algorithms.Adam)
     as_torch: ClassVar[_Group] = {}  # where this package's defaults differ from torch's
     _run: _Run | None = None
 
@@ -154,7 +153,7 @@ class _Adapter(torch.optim.Optimizer):
         if "groups" in options:
             raise TypeError("groups is not taken here; pass torch's list of group dicts as params")
         ours = {name: _for_engine(value) for name, value in options.items() if name != "target"}
-        parse(ours, defaults_of(self.inner.__name__), type(self).__name__)
+        parse(ours, self.rule.defaults, type(self).__name__)
         super().__init__(params, {**defaults, **options})
 
     def add_param_group(self, param_group: _Group) -> None:
@@ -169,8 +168,8 @@ class _Adapter(torch.optim.Optimizer):
                 raise ValueError(f"{name}=True cannot be honoured; use torch.optim for it")
         if callable(group["lr"]):
             raise TypeError("lr is a function; here it must be a number, which a scheduler can set")
-        given = last or {**defaults_of(self.inner.__name__), **self.as_torch, **self.defaults}
-        names = given.keys() if last else defaults_of(self.inner.__name__).keys()
+        given = last or {**self.rule.defaults, **self.as_torch, **self.defaults}
+        names = given.keys() if last else self.rule.defaults.keys()
         values = {name: group.get(name, given[name]) for name in names}
         return {
             name: v if last and v is last[name] else _unless_same(v, given[name])
@@ -290,7 +289,7 @@ class AdamW(Adam):
 class RAdam(_Adapter):
     """`torch.optim.RAdam`, as one fused pass."""
 
-    inner = _algorithms.RAdam
+    rule = rule_of(_algorithms.RAdam)
     as_torch: ClassVar[_Group] = {"eps_placement": "raw"}
 
     def __init__(

@@ -11,8 +11,8 @@ import standin
 from gpu_kernel_list import KERNELS, barriers_in
 from test_gpu_barriers import barrier_after_a_branch
 
-from numba_optim._targets.gpu import hip
-from numba_optim._targets.gpu.kernels import Dialect
+from numba_optim._gpu import hip
+from numba_optim._gpu.kernels import Dialect
 
 
 def element_loop(lines):

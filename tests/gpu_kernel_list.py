@@ -2,12 +2,13 @@
 
 import inspect
 
-from numba_optim._kernels import scalars
-from numba_optim._kernels.formats import Format
+from numba_optim import Adam, RAdam, TransformersAdamW
+from numba_optim._compiler.memory import Format
+from numba_optim._gpu import kernels
 from numba_optim._kernels.operands import OPERANDS
 from numba_optim._kernels.scalars import MODULUS, STOCHASTIC, STRIDED
 from numba_optim._kernels.variant import Variant
-from numba_optim._targets.gpu import kernels
+from numba_optim._optimizer import rule_of
 
 F64, F32, F16, BF16, I32 = map(Format, ("float64", "float32", "float16", "bfloat16", "int32"))
 C64, BOUND = Format("float32", complex=True), Format("float32", uniform=True)
@@ -57,8 +58,8 @@ KERNELS = {
     "norm, every option": (kernels.measure_source, UPDATES["every option"].for_measuring(), True),
     "finite check, strided": (kernels.measure_source, UPDATES["strided"].for_measuring(), False),
     **{
-        f"decide: {rule.__name__}, {kind}": (kernels.decide_source, rule, kind == "measured")
-        for rule in (scalars.adam, scalars.radam, scalars.transformers_adamw)
+        f"decide: {rule.name}, {kind}": (kernels.decide_source, rule, kind == "measured")
+        for rule in map(rule_of, (Adam, RAdam, TransformersAdamW))
         for kind in ("plain", "measured")
     },
     "scatter": (kernels.scatter_source,),

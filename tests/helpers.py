@@ -99,3 +99,10 @@ def calls(action):
     finally:
         sys.setprofile(None)
     return seen[0]
+
+
+def after(backend, optimizer, start, grads, **options):
+    opt = backend.make(optimizer, start, **options)
+    for grad in grads:
+        backend.step(opt, grad)
+    return np.asarray(opt.params)

@@ -8,10 +8,22 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from helpers import OPTIMIZERS, bfloat16
+from helpers import bfloat16
 
-from numba_optim import CheckpointError, LossScaler, SparseRows, StepResult, minimize, schedules
+from numba_optim import (
+    Adam,
+    AdamW,
+    CheckpointError,
+    LossScaler,
+    RAdam,
+    SparseRows,
+    StepResult,
+    TransformersAdamW,
+    minimize,
+    schedules,
+)
 
+CLASSES = [Adam, AdamW, RAdam, TransformersAdamW]  # of that release
 SAVED_AT, RESUMED_TO = 3, 8
 
 
@@ -52,7 +64,7 @@ def train(opt, steps):
 
 
 def write(folder):
-    for optimizer in OPTIMIZERS:
+    for optimizer in CLASSES:
         bounded = {"bounds": (np.array([-0.9, -0.5, -0.8, -1]), 0.75), "lr": 0.2, "lr_scale": 0.5}
         options = {"betas": (0.8, 0.9), "weight_decay": 0.1, "conjugate_grad": True, "seed": 5}
         opt = make(optimizer, bounded=bounded, max_grad_norm=3.0, **options)
@@ -65,7 +77,7 @@ def write(folder):
 
     scaler = LossScaler(64.0, growth_interval=3)
     for gradient in (np.inf, 1.0, 1.0):  # the last result is still unread in the pickle
-        scaler.step(OPTIMIZERS[0](np.zeros(1)), [gradient])
+        scaler.step(Adam(np.zeros(1)), [gradient])
     others = {
         "scaler": pickle.loads(pickle.dumps(scaler, 4)),
         "scaler state": scaler.state_dict(),

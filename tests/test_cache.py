@@ -49,7 +49,7 @@ def test_the_cache_is_shared_reused_and_never_stale(install):
     assert sum(file.read_bytes() == content for file, content in damaged.items()) == 1  # float64's
     assert outcome() == ["-1.0", "cached"]
 
-    rule = install / "numba_optim" / "_kernels" / "rule.py"
+    rule = install / "numba_optim" / "_kernels" / "update.py"
     times = rule.stat()
     rule.write_text(rule.read_text("utf-8").replace("k * p - ", "k * p + "), "utf-8")
     os.utime(rule, ns=(times.st_atime_ns, times.st_mtime_ns))
@@ -70,7 +70,7 @@ def test_an_install_with_nowhere_to_cache(install):
                 raise PermissionError
         sys.addaudithook(read_only)
     """
-    report = "        from numba_optim._native import cache; print(cache.report())"
+    report = "        from numba_optim._compiler import cache; print(cache.report())"
     done = python(source + STEP + report, "f4", cwd=install)
     assert done.stdout.startswith("-1.0 compiled\nnot working")
     assert (done.stderr, list(install.rglob("*.code"))) == ("", [])
@@ -94,7 +94,7 @@ def test_an_install_without_source_files(form, install):
         return python(STEP + where, "f4", cwd=package / "_io", **settings).stdout.split()
 
     assert [outcome(1), outcome(2)] == [["-1.0", "compiled"], ["-1.0", "cached"]]
-    rule = package / "_kernels" / "rule.py"
+    rule = package / "_kernels" / "update.py"
     rule.write_text(rule.read_text("utf-8").replace("k * p - ", "k * p + "), "utf-8")
     assert outcome(3) == ["1.0", "compiled"]
 
@@ -103,7 +103,7 @@ def test_the_key_has_all_that_changes_the_code():
     source = """
         import os, sys, numba, numpy
         exec(sys.argv[1])
-        from numba_optim._native import cache
+        from numba_optim._compiler import cache
         exec(sys.argv[2])
         print(cache.digest())
     """

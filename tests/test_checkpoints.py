@@ -15,7 +15,13 @@ import numpy as np
 import pytest
 from helpers import OPTIMIZERS, assert_close, bfloat16, bits, noise, python, snapshot
 
-from numba_optim import Adam, AdamW, CheckpointError, RAdam, schedules
+from numba_optim import (
+    Adam,
+    AdamW,
+    CheckpointError,
+    RAdam,
+    schedules,
+)
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs signals and resource limits")
 FIXTURE = Path(__file__).parent / "data" / "format1.npz"
@@ -454,3 +460,16 @@ def test_on_macos_a_save_reaches_the_drive_itself(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "platform", "darwin")
     opt.save(tmp_path / "file")
     assert commands == [51, 51]  # the file, then its folder
+
+
+def test_load_narrows_or_aliases(backend):
+    a, b = (backend.make(Adam, np.ones(2, np.float16)) for _ in range(2))
+    a.state["param"]["exp_avg_sq"] = 1e-10
+    saved = a.state_dict()
+    expected = bits(saved)
+    b.load_state_dict(saved)
+    backend.step(a, np.ones(2, np.float16))
+    assert bits(saved) == expected
+    saved["state"]["param"]["exp_avg_sq"][:] = 7
+    assert bits(b.state_dict()) == expected
+    assert np.asarray(b.state["param"]["exp_avg_sq"])[0] == np.float32(1e-10)

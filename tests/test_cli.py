@@ -7,7 +7,7 @@ import pytest
 from helpers import ROOT, run
 
 from numba_optim import Optimizer, available_targets
-from numba_optim._tools.cli import main
+from numba_optim._cli import main
 
 SMALL = ["bench", "--dims", "9x32x17", "--iterations", "3", "--json"]
 
@@ -113,7 +113,7 @@ def test_check_fails_a_broken_kernel(target, tmp_path):
     shutil.copytree(
         ROOT / "numba_optim", tmp_path / "numba_optim", ignore=shutil.ignore_patterns("__pycache__")
     )
-    rule = tmp_path / "numba_optim" / "_kernels" / "rule.py"
+    rule = tmp_path / "numba_optim" / "_kernels" / "update.py"
     rule.write_text(rule.read_text("utf-8").replace("= a * m /", "= a * 1.01 * m /"), "utf-8")
     done = run(
         sys.executable,

@@ -10,12 +10,11 @@ import pytest
 from helpers import calls, noise
 
 from numba_optim import Adam, AdamW, SparseRows
-from numba_optim._kernels.formats import Format
+from numba_optim._compiler.machine_code import has_float16
+from numba_optim._compiler.memory import Format
+from numba_optim._cpu.sequence import update_source
 from numba_optim._kernels.operands import EXP_AVG, EXP_AVG_SQ, GRAD, PARAM
 from numba_optim._kernels.variant import Variant
-from numba_optim._native.compiling import has_float16
-from numba_optim._targets.cpu.kernels import update_source
-from numba_optim._targets.cpu.threads import Chooser
 
 
 def compile_update(param, moments="float32"):
@@ -54,25 +53,6 @@ def peak_bytes(action):
     tracemalloc.stop()
     del kept
     return peak
-
-
-@pytest.mark.portable
-@pytest.mark.parametrize(
-    ("dtype", "state_dtype"),
-    [("f4", None), (">f8", None), ("f2", None), ("c8", None), ("f4", "packed")],
-)
-def test_every_length_of_a_ragged_end(dtype, state_dtype):
-    start, grad, options = noise(70, dtype), noise(70, dtype, 1), {"state_dtype": state_dtype}
-    whole = AdamW(start.copy(), lr=0.1, **options)
-    for _ in range(2):
-        whole.step(grad)
-    assert (whole.params != start).all()
-    for length in range(70):
-        memory = start.copy()
-        opt = AdamW(memory[:length], lr=0.1, **options)
-        for _ in range(2):
-            opt.step(grad[:length])
-        assert memory.tolist() == [*whole.params[:length].tolist(), *start[length:].tolist()]
 
 
 def test_memory_of_the_state_and_of_a_step(monkeypatch):
@@ -133,69 +113,3 @@ def test_one_odd_gradient_costs_the_others_nothing(odd):
         return calls(lambda: opt.step(grads))
 
     assert work(2) == work(200) < (200 if isinstance(odd, list) else 20)
-
-
-def simulate(cost, steps=3000, threaded=False):
-    """The chooser's total time over that of the better fixed choice. `cost` gives (step, gap)."""
-    chooser, total = Chooser(threaded), 0.0
-    for n in range(steps):
-        times = cost(n, chooser.threaded)
-        chooser.record(*times)
-        total += sum(times)
-    return total / sum(min(sum(cost(n, way)) for way in (False, True)) for n in range(steps))
-
-
-@pytest.mark.parametrize("threaded", [False, True])
-@pytest.mark.parametrize(
-    "cost",
-    [
-        lambda n, threaded: (0.55 if threaded else 1.0, 0.1),
-        lambda n, threaded: (1 / 20 if threaded else 1.0, 2.0),
-        lambda n, threaded: (1.8 if threaded else 1.0, 0.1),
-        lambda n, threaded: (0.6, 12.0) if threaded else (1.0, 5.0),
-    ],
-    ids=["threads win", "many cores", "threads lose", "threads slow the next matmul"],
-)
-def test_the_chooser_stays_close_to_the_better_way(cost, threaded):
-    assert simulate(cost, threaded=threaded) < 1.05
-
-
-def test_the_chooser_notices_rare_stalls_and_changes_and_ignores_noise():
-    def busy_core(n, threaded):
-        return (25.0 if n % 11 == 0 else 0.55) if threaded else 1.0, 0.0
-
-    def matmuls_start(n, threaded):
-        return (0.6 if threaded else 1.0), (0.0 if n < 1000 else 12.0 if threaded else 5.0)
-
-    def core_is_freed(n, threaded):
-        return (3.0 if n < 500 else 0.5) if threaded else 1.0, 0.0
-
-    assert simulate(busy_core) < 1.05 / np.mean(
-        [min(1.0, busy_core(n, True)[0]) for n in range(11)]
-    )
-    assert simulate(matmuls_start) < 1.08
-    assert simulate(core_is_freed, steps=10_000) < 1.1
-    gaps, chooser, threaded = np.random.default_rng(0).normal(500, 20, 3000), Chooser(False), 0
-    for gap in gaps:
-        threaded += chooser.threaded
-        chooser.record(0.5 if chooser.threaded else 1.0, gap)
-    assert threaded > 0.7 * len(gaps)
-
-
-@pytest.mark.parametrize("with_threads", [0.25, 6.0])
-def test_the_way_that_keeps_losing_is_tried_ever_less(with_threads):
-    assert simulate(lambda n, threaded: (with_threads if threaded else 0.5, 0.1), 50_000) < 1.015
-
-
-@pytest.mark.parametrize("start", [5000, 5300, 5600])
-def test_slower_user_code_ends_a_long_wait(start):
-    def cost(n, threaded):
-        return (0.6 if threaded else 1.0), (0.0 if n < start else 12.0 if threaded else 5.0)
-
-    assert simulate(cost, steps=start + 1000) < 1.05
-
-
-def test_a_misspelt_threading_setting(monkeypatch):
-    monkeypatch.setenv("NUMBA_OPTIM_THREADING", "yes")
-    with pytest.raises(ValueError, match="NUMBA_OPTIM_THREADING is 'yes'"):
-        Adam(np.zeros(1))

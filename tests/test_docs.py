@@ -72,3 +72,17 @@ def test_the_reference_names_everything():
     for function in (*OPTIMIZERS, *steps, numba_optim.minimize, numba_optim.LossScaler):
         names |= set(inspect.signature(function).parameters)
     assert names <= set(re.findall(r"\w+", text("reference.md")))
+
+
+def public_objects():
+    modules = numba_optim, functional, schedules
+    found = [getattr(module, name) for module in modules for name in module.__all__]
+    return [each for each in found if callable(each)]
+
+
+@pytest.mark.parametrize("public", public_objects(), ids=lambda each: each.__name__)
+def test_help_has_an_example_and_every_argument(public):
+    text = inspect.getdoc(public)
+    assert ">>> " in text
+    if not (isinstance(public, type) and issubclass(public, Exception)):
+        assert set(inspect.signature(public).parameters) <= set(re.findall(r"\w+", text))

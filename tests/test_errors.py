@@ -10,7 +10,16 @@ import pytest
 from helpers import bfloat16, bits, noise, snapshot
 from numpy.lib.stride_tricks import as_strided
 
-from numba_optim import Adam, AdamW, Optimizer, RAdam, SparseRows, TransformersAdamW
+from numba_optim import (
+    Adam,
+    AdamW,
+    Optimizer,
+    RAdam,
+    SparseRows,
+    TransformersAdamW,
+    functional,
+    minimize,
+)
 
 SHARED = np.zeros(6)
 NAN, INF = float("nan"), float("inf")
@@ -306,3 +315,42 @@ def test_a_buffer_is_held_until_the_step_is_over():
     for _ in range(5):
         opt.step([Temporary(), SparseRows(np.arange(500), Temporary())])
     assert np.allclose(opt.params, -0.5)
+
+
+MASKED = np.ma.masked_invalid([1, np.nan])
+
+
+@pytest.mark.parametrize(
+    "action",
+    [
+        lambda opt: opt.step(MASKED),
+        lambda opt: opt.step([1.0, np.ma.masked]),
+        lambda opt: opt.step(SparseRows([0, 1], MASKED)),
+        lambda opt: opt.step(SparseRows(np.ma.masked_equal([0, 1], 1), [1.0, 1.0])),
+        lambda opt: opt.step([1, 1], grad_scale=MASKED[1:]),
+        lambda opt: functional.adam_step(opt.params, MASKED, np.zeros(2), np.zeros(2), 1),
+        lambda opt: minimize(np.sum, [0.0, 0.0], jac=lambda x: MASKED),
+        lambda opt: Adam(np.zeros(2), bounds=(np.ma.masked_equal([0, 1], 1), None)),
+    ],
+)
+def test_masked_elements_are_refused(action):
+    opt, twin = Adam(np.zeros(2)), Adam(np.zeros(2))
+    opt.step(np.ma.array([1.0, 2.0]))  # with nothing masked
+    twin.step([1.0, 2.0])
+    with pytest.raises(ValueError, match="masked elements"):
+        action(opt)
+    assert snapshot(opt) == snapshot(twin)
+
+
+def test_the_advice_for_a_wrapped_array_keeps_its_memory():
+    class DataArray:
+        data = np.zeros(2)
+
+    with pytest.raises(TypeError, match=r"pass its \.data, which shares its memory"):
+        Adam(DataArray())
+    assert bits(DataArray.data) == bits(np.zeros(2))
+
+
+def test_beta_of_one():
+    with pytest.raises(ValueError, match="betas"):
+        Adam(np.zeros(1), betas=(1, 0.99))

@@ -11,11 +11,11 @@ from helpers import assert_close, bits, noise, python
 from numba import int64
 
 from numba_optim import AdamW, _targets
-from numba_optim._kernels.jit import jitable
-from numba_optim._kernels.records import words_at
-from numba_optim._targets.gpu import kernels
-from numba_optim._targets.gpu.device import Launch, device_of
-from numba_optim._targets.gpu.kernels import THREADS
+from numba_optim._compiler.jit import jitable
+from numba_optim._compiler.records import words_at
+from numba_optim._gpu import kernels
+from numba_optim._gpu.kernels import THREADS
+from numba_optim._gpu.runtime import Launch, device_of
 
 DEVICE = Backend(str(standin.target()), on_device=True)
 

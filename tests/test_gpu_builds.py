@@ -10,7 +10,7 @@ import pytest
 from gpu_kernel_list import KERNELS, barriers_in
 from helpers import ROOT, run
 
-from numba_optim._targets.gpu.kernels import Dialect
+from numba_optim._gpu.kernels import Dialect
 
 
 def barriers(kernel):

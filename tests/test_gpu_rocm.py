@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from helpers import python, run
 
-from numba_optim._targets.gpu.hip import SYMBOLS
+from numba_optim._gpu.runtime import SYMBOLS
 
 pytestmark = pytest.mark.amdgpu
 ROCM = Path(os.environ.get("ROCM_PATH", "/"))
@@ -14,7 +14,9 @@ ROCM = Path(os.environ.get("ROCM_PATH", "/"))
 
 def test_the_real_runtime_has_every_function():
     listing = run(ROCM / "llvm/bin/llvm-nm", "-DUj", ROCM / "llvm/lib/libamdhip64.so.6").stdout
-    assert set(SYMBOLS.values()) <= {line.partition("@")[0] for line in listing.splitlines()}
+    assert {hip for hip, _ in SYMBOLS.values() if hip} <= {
+        line.partition("@")[0] for line in listing.splitlines()
+    }
 
 
 @pytest.mark.parametrize("release", ["6.3.3", "7.2.2"])
@@ -26,8 +28,10 @@ def test_a_kernel_compiles_beside_the_bindings_of(release, tmp_path):
         import hip as bindings
         from hip import hip as older
         from numba.hip.hipdrv.driver import driver
-        from numba_optim._plan.binding import DEVICE_ORDINAL
-        from numba_optim._targets.gpu import hip, target, vendor
+        from numba_optim._bind.binder import DEVICE_ORDINAL
+        from numba_optim._gpu import hip
+        from numba_optim._gpu import gpu_target as target
+        from numba_optim._gpu import runtime as vendor
 
         assert bindings.ROCM_VERSION_NAME == sys.argv[2], bindings.ROCM_VERSION_NAME
         ours = hip.bind()
@@ -47,8 +51,8 @@ def test_a_kernel_compiles_beside_the_bindings_of(release, tmp_path):
         assert target.CAPTURED_ELSEWHERE == errors.hipErrorStreamCaptureImplicit
         assert DEVICE_ORDINAL == older.hipPointer_attribute.HIP_POINTER_ATTRIBUTE_DEVICE_ORDINAL
 
-        from numba_optim._targets.gpu import kernels
-        from numba_optim._targets.gpu.device import device_of
+        from numba_optim._gpu import kernels
+        from numba_optim._gpu.runtime import device_of
         device_of(ours, 1).kernel(kernels.scatter_source)  # the stand-in refuses another's code
     """
     python(
@@ -67,8 +71,9 @@ def test_compiling_leaves_the_callers_device_current(tmp_path):
         import standin
         standin.connect()
         from numba.hip.hipdrv.driver import Context
-        from numba_optim._targets.gpu import hip, kernels
-        from numba_optim._targets.gpu.device import device_of
+        from numba_optim._gpu import hip
+        from numba_optim._gpu import kernels
+        from numba_optim._gpu.runtime import device_of
 
         Context.pop = lambda context: None  # numba-hip 0.1 does not go back to the earlier device
         device_of(hip.bind(), 1).kernel(kernels.scatter_source)

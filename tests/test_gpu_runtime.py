@@ -331,7 +331,7 @@ def test_a_forked_child_is_refused():
 
 def test_code_objects_are_cached_and_checked(tmp_path):
     source = """
-        from numba_optim._targets.gpu import resident
+        from numba_optim._gpu import launches as resident
         made, update = [], resident.update_source
         def update_source(*settings):
             made.append(settings)

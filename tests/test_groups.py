@@ -1,12 +1,14 @@
 import inspect
+import pickle
 
 import numpy as np
 import pytest
-from helpers import OPTIMIZERS, assert_close, assert_follows, bits, noise, snapshot
+from helpers import OPTIMIZERS, assert_close, assert_follows, noise, snapshot
 from reference import Reference
+from test_cpu import calls
 
 import numba_optim
-from numba_optim import Adam, AdamW
+from numba_optim import Adam, AdamW, schedules
 
 
 def model():
@@ -113,16 +115,6 @@ def test_lr_follows_and_replaces_a_schedule():
     assert_close(np.concatenate(opt.params), [-3.5, -1.75], 1e-7)
 
 
-def test_bounds_are_copied():
-    low = np.zeros(2)
-    opt = Adam(np.zeros(2), bounds=(low, None))
-    low -= 1
-    opt.step(np.ones(2))
-    assert bits(opt.params) == bits(np.zeros(2))
-    with pytest.raises(ValueError, match="read-only"):
-        opt.param_groups[0]["bounds"][0][:] = -1
-
-
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_help_type_checkers_and_groups_agree_on_the_options(optimizer):
     shown = inspect.signature(optimizer).parameters
@@ -154,3 +146,50 @@ def test_the_public_names():
         *("LossScaler", "minimize", "available_targets", "TargetUnavailableError"),
         *("CheckpointError", "functional", "schedules"),
     }
+
+
+def test_options_by_name_make_one_group_for_each_combination():
+    params = {part: {"w": np.zeros(1), "b": np.zeros(1)} for part in ("body", "neck", "head")}
+    opt = AdamW(
+        params,
+        lr_scale={"body/*": 0.5, "neck/*": 0.5, "*/w": 0.5, "head/w": 2},
+        weight_decay={"[bn]*/b": 0},
+    )
+    assert [(g["params"], g["lr_scale"], g["weight_decay"]) for g in opt.param_groups] == [
+        (["head/b"], 1, 1e-2),
+        (["body/w", "neck/w"], 0.5, 1e-2),
+        (["body/b", "neck/b"], 0.5, 0),
+        (["head/w"], 2, 1e-2),
+    ]
+
+
+@pytest.mark.parametrize("pattern", ["layers/{}/*", "*/{}/w"])
+def test_a_pattern_for_each_layer_takes_linear_time(pattern):
+    def work(count):
+        params = {"layers": [{"w": np.zeros(1)} for _ in range(count)]}
+        return calls(
+            lambda: Adam(params, groups=[{"params": [pattern.format(k)]} for k in range(count)])
+        )
+
+    few = work(100)  # first, or its patterns would already be compiled
+    assert work(1000) < 12 * few
+
+
+@pytest.mark.examples
+def test_omegaconf(tmp_path):
+    from omegaconf import OmegaConf
+
+    config = OmegaConf.create(
+        "{betas: [0.8, 0.9], bounds: [0, null], state_dtype: [float32, float64], target: [cpu],"
+        " seed: 3.0, groups: [{params: [b], bounds: [[0, 1], 5]}]}"
+    )
+    opt = Adam({"w": np.zeros(2), "b": np.zeros(2)}, **config)
+    opt.param_groups[0]["betas"] = config.betas
+    opt.step({"w": [1, 1], "b": [1, 1]})
+    opt.save(tmp_path / "file")
+    assert opt.params["b"].tolist() == [0, 1]
+    assert b"omegaconf" not in pickle.dumps(opt)
+    assert Adam({"w": np.zeros(1)}, OmegaConf.create({"w": 0.5})).param_groups[1]["lr"] == 0.5
+    assert schedules.cosine(1.0, steps=1e4)(5000) == pytest.approx(0.5)
+    with pytest.raises(TypeError, match=r"1\.0e-3"):
+        Adam(np.zeros(1), lr="1e-3")

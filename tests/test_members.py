@@ -1,13 +1,12 @@
-"""Assignments and arrays that used to be taken in silence, and did something else."""
+"""Assigning to an optimizer's members."""
 
 import copy
-import warnings
 
 import numpy as np
 import pytest
-from helpers import assert_close, bits, noise, snapshot
+from helpers import assert_close, noise, snapshot
 
-from numba_optim import Adam, AdamW, SparseRows, functional, minimize, schedules
+from numba_optim import Adam, AdamW, schedules
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -113,77 +112,3 @@ def test_bad_state_changes_nothing(change, error, message):
     with pytest.warns(UserWarning, match="reset"):
         opt.state.clear()
     assert snapshot(opt) == before
-
-
-def test_a_list_of_two_tuples_as_bounds():
-    with pytest.warns(UserWarning, match="list of two tuples") as caught:
-        opt = Adam(np.array([0.5, 2.5]), lr=9, bounds=[(0, 1), (2, 3)])
-    opt.step([-1, 1])
-    assert (opt.params.tolist(), [w.filename for w in caught]) == ([2, 1], [__file__])
-    Adam(np.zeros(2), bounds=((0, 1), (2, 3)))
-
-
-MASKED = np.ma.masked_invalid([1, np.nan])
-
-
-@pytest.mark.parametrize(
-    "action",
-    [
-        lambda opt: opt.step(MASKED),
-        lambda opt: opt.step([1.0, np.ma.masked]),
-        lambda opt: opt.step(SparseRows([0, 1], MASKED)),
-        lambda opt: opt.step(SparseRows(np.ma.masked_equal([0, 1], 1), [1.0, 1.0])),
-        lambda opt: opt.step([1, 1], grad_scale=MASKED[1:]),
-        lambda opt: functional.adam_step(opt.params, MASKED, np.zeros(2), np.zeros(2), 1),
-        lambda opt: minimize(np.sum, [0.0, 0.0], jac=lambda x: MASKED),
-        lambda opt: Adam(np.zeros(2), bounds=(np.ma.masked_equal([0, 1], 1), None)),
-    ],
-)
-def test_masked_elements_are_refused(action):
-    opt, twin = Adam(np.zeros(2)), Adam(np.zeros(2))
-    opt.step(np.ma.array([1.0, 2.0]))  # with nothing masked
-    twin.step([1.0, 2.0])
-    with pytest.raises(ValueError, match="masked elements"):
-        action(opt)
-    assert snapshot(opt) == snapshot(twin)
-
-
-@pytest.mark.examples
-def test_bounds_with_units():
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        from astropy import units as u
-
-    params = {"a": [500.0] * u.nm, "b": [0.5] * u.um}
-    opt = Adam(params, 1e3, bounds=(400 * u.nm, 0.7 * u.um), groups=[{"params": ["b"]}])
-    opt.step({"a": [-1.0], "b": [1.0]})
-    assert_close([params["a"].value, params["b"].value], [[700], [0.4]], 1e-12)
-    opt.param_groups[0]["bounds"] = (None, 0.6 * u.um)
-    copy.deepcopy(opt).step({"a": [-1.0], "b": None})
-    opt.step({"a": [-1.0], "b": None})
-    assert_close(params["a"].value, [600], 1e-12)
-
-    with pytest.raises(ValueError, match="units differ"):
-        Adam(params, bounds=(0.4 * u.um, None))
-    with pytest.raises(ValueError, match="cannot be converted"):
-        Adam(params["a"], bounds=(1 * u.s, None))
-    with pytest.warns(UserWarning, match="parameters have none"):
-        Adam(np.zeros(1), bounds=(1 * u.s, None))
-    result = minimize(
-        lambda x: -x.value,
-        [500.0] * u.nm,
-        jac=lambda x: [-1.0],
-        lr=99,
-        maxiter=4,
-        bounds=(None, 0.7 * u.um),
-    )
-    assert_close(result.x.to_value(u.nm), [700], 1e-12)
-
-
-def test_the_advice_for_a_wrapped_array_keeps_its_memory():
-    class DataArray:
-        data = np.zeros(2)
-
-    with pytest.raises(TypeError, match=r"pass its \.data, which shares its memory"):
-        Adam(DataArray())
-    assert bits(DataArray.data) == bits(np.zeros(2))

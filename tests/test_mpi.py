@@ -30,7 +30,7 @@ import os, random, signal, sys
 import numpy as np
 from mpi4py import MPI
 from numba_optim import Adam
-from numba_optim._mpi import team
+from numba_optim._mpi import ranks as team
 from numba_optim.mpi import Sharded
 
 team.PATIENCE, size = 0.2, 200_000

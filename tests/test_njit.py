@@ -4,13 +4,15 @@ import contextlib
 import copy
 import functools
 import gc
+import shutil
 import threading
+import warnings
 import weakref
 
 import numba
 import numpy as np
 import pytest
-from helpers import OPTIMIZERS, bits, calls, noise, python, snapshot
+from helpers import OPTIMIZERS, ROOT, bits, calls, noise, python, snapshot
 
 from numba_optim import Adam, AdamW, functional, schedules
 
@@ -229,3 +231,62 @@ def test_an_edit_from_objmode_applies_at_the_next_step(edit):
 
     loop(opt, np.ones(1))
     assert opt.params.round(5) == -21
+
+
+def test_an_edit_through_a_dict_that_was_taken_earlier():
+    opt = Adam(np.zeros(1), lr=1.0)
+    (group,) = opt.param_groups
+
+    def in_python():
+        group["lr"] *= 10
+
+    @numba.njit
+    def loop(opt, grad):
+        for _ in range(3):
+            opt.step(grad)
+            with numba.objmode():
+                in_python()
+
+    loop(opt, np.ones(1))
+    assert opt.params.round(4) == -111
+
+
+def test_a_caught_failure_on_one_thread_leaves_the_others_steps_whole():
+    @numba.njit
+    def attempt(opt, grad):
+        try:  # noqa: SIM105
+            opt.step(grad)
+        except Exception:
+            pass
+
+    @numba.njit(parallel=True)
+    def both(opt, good, bad):
+        for thread in numba.prange(2):
+            for _ in range(100):
+                if thread:
+                    attempt(opt, bad)
+                attempt(opt, good)
+
+    opt = Adam(np.zeros(200_000), lr=1.0, betas=(0, 0.5), eps=0)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")  # which must not reach this thread from the other
+        both(opt, np.ones(200_000), np.ones(3))
+    assert (opt.steps, set(opt.params.round())) == (200, {-200})
+
+
+def test_a_users_cached_function_is_compiled_again_after_an_upgrade(tmp_path):
+    ignore = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(ROOT / "numba_optim", tmp_path / "numba_optim", ignore=ignore)
+    (tmp_path / "user.py").write_text(
+        "import numba\n@numba.njit(cache=True)\ndef count(opt):\n    return opt.steps\n"
+    )
+    source = """
+        import pickle, user
+        user.count(Adam(np.zeros(1)))
+        pickle.loads(b"cnumba_optim._engine.optimizer_jit\\nOptimizerType\\n.")  # in 0.2's caches
+        print(len(user.count.stats.cache_hits))
+    """
+    hits = [python(source, cwd=tmp_path).stdout for _ in range(2)]
+    with (tmp_path / "numba_optim" / "_errors.py").open("a") as file:
+        file.write("# another release\n")
+    assert [*hits, python(source, cwd=tmp_path).stdout] == ["0\n", "1\n", "0\n"]

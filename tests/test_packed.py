@@ -1,4 +1,4 @@
-"""Moments in two bytes, averages and Nesterov momentum."""
+"""Both moments in two bytes."""
 
 import io
 import tracemalloc
@@ -136,7 +136,7 @@ def test_two_bytes_an_element_at_the_peak(tmp_path):
     tracemalloc.start()
     opt = Adam(param, **PACKED)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("numba_optim._targets.cpu.threads._forked", True)  # threads would compile
+        patch.setattr("numba_optim._compiler.process._forked", True)  # threads would compile
         opt.step(grad)
     opt.save(tmp_path / "file")
     peak = tracemalloc.get_traced_memory()[1]
@@ -152,50 +152,3 @@ def test_frozen_codes_stay_and_amsgrad_is_refused():
     assert bits(opt.state_dict()["state"]["param"]["packed"]) == bits(before)
     with pytest.raises(ValueError, match="both amsgrad and state_dtype='packed'"):
         Adam(noise(1), amsgrad=True, **PACKED)
-
-
-def test_averages(backend):
-    params = {"w": np.zeros(2, "f2"), "plain": np.zeros(1)}
-    opt = backend.make(Adam, params, lr=1.0, betas=(0, 0), average={"w": 0.5})
-    for step, expected in enumerate([-1, -1.5, -2.625]):
-        opt.param_groups[1]["average"] = 0.25 if step == 2 else 0.5
-        backend.step(opt, {"w": np.ones(2, "f2"), "plain": np.ones(1)})
-        assert_close(opt.state["w"]["average"], [expected] * 2, 1e-6)
-    tree = opt.averaged()
-    assert bits(tree) == bits(
-        {"w": np.float16([-2.625] * 2), "plain": np.asarray(opt.params["plain"])}
-    )
-    assert tree["plain"] is not opt.params["plain"]
-    assert opt.state["w"]["average"].dtype == np.float32
-    opt.param_groups[1]["average"] = None
-    with pytest.raises(ValueError, match="average cannot be changed"):
-        opt.step(None)
-
-
-@pytest.mark.peers
-def test_the_average_is_torchs():
-    import torch
-    from torch.optim import swa_utils
-
-    layer = torch.nn.Linear(3, 2)
-    theirs = swa_utils.AveragedModel(layer, multi_avg_fn=swa_utils.get_ema_multi_avg_fn(0.8))
-    opt = AdamW(list(layer.parameters()), 0.1, average=0.8)
-    for step in range(9):
-        opt.step([noise((2, 3), seed=step), noise(2, seed=step)])
-        theirs.update_parameters(layer)
-    torch.testing.assert_close(opt.averaged(), [p.detach() for p in theirs.parameters()])
-
-
-@pytest.mark.peers
-@pytest.mark.parametrize("optimizer", [Adam, AdamW])
-def test_nesterov_is_optaxs(optimizer):
-    import optax
-
-    peer = optax.adamw(0.1, eps=0.05, weight_decay=1e-2 * (optimizer is AdamW), nesterov=True)
-    opt, theirs = optimizer(noise(50), 0.1, eps=0.05, nesterov=True), noise(50)
-    state = peer.init(theirs)
-    for step in range(8):
-        opt.step(noise(50, seed=step))
-        updates, state = peer.update(noise(50, seed=step), state, theirs)
-        theirs = optax.apply_updates(theirs, updates)
-    assert_close(opt.params, theirs, 1e-5)

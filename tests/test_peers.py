@@ -1,10 +1,20 @@
 """Parity with the real libraries that the manual names, where the variants differ most."""
 
+import copy
+
 import numpy as np
 import pytest
-from helpers import assert_close, noise
+from helpers import assert_close, noise, snapshot
 
-from numba_optim import Adam, AdamW, LossScaler, RAdam, SparseRows, TransformersAdamW, schedules
+from numba_optim import (
+    Adam,
+    AdamW,
+    LossScaler,
+    RAdam,
+    SparseRows,
+    TransformersAdamW,
+    schedules,
+)
 
 pytestmark = pytest.mark.peers
 STEPS = 12
@@ -190,3 +200,48 @@ def test_schedules(optax):
         np.testing.assert_allclose(
             [mine(n) for n in range(20)], [theirs(n) for n in range(20)], rtol=1e-6
         )
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize("optimizer", [Adam, AdamW])
+def test_nesterov_is_optaxs(optimizer):
+    import optax
+
+    peer = optax.adamw(0.1, eps=0.05, weight_decay=1e-2 * (optimizer is AdamW), nesterov=True)
+    opt, theirs = optimizer(noise(50), 0.1, eps=0.05, nesterov=True), noise(50)
+    state = peer.init(theirs)
+    for step in range(8):
+        opt.step(noise(50, seed=step))
+        updates, state = peer.update(noise(50, seed=step), state, theirs)
+        theirs = optax.apply_updates(theirs, updates)
+    assert_close(opt.params, theirs, 1e-5)
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "complex64"])
+def test_jax_and_torch_gradients(dtype):
+    import jax.numpy as jnp
+    import torch
+
+    values = noise((4, 3), dtype, 1)
+    tensor = torch.tensor(values.astype("c8" if dtype == "complex64" else "f4")).to(
+        getattr(torch, dtype)
+    )
+    kinds = [
+        jnp.asarray(values),
+        tensor,
+        tensor.T.contiguous().T,
+        torch.nn.Parameter(tensor),
+        tensor.conj().resolve_conj().conj(),
+        torch._neg_view(-tensor),
+    ]
+    opt = AdamW(noise((4, 3), dtype), lr=0.1)
+    twin = copy.deepcopy(opt)
+    for grad in kinds * 2:  # the second time round, compiled code knows the types
+        opt.step(grad)
+        twin.step(values)
+        assert snapshot(opt) == snapshot(twin)
+    for wrong in (jnp.zeros((3, 4)), torch.zeros(3, 4), tensor.to_sparse(), tensor.to("meta")):
+        with pytest.raises((ValueError, TypeError), match="gradient of parameter 'param'"):
+            opt.step(wrong)
+    assert snapshot(opt) == snapshot(twin)

@@ -6,6 +6,7 @@ from conversions import check_conversions
 from helpers import (
     OPTIMIZERS,
     TOLERANCE,
+    after,
     assert_close,
     assert_follows,
     bfloat16,
@@ -221,3 +222,13 @@ def test_a_signalling_nan_gives_no_warning(tmp_path):
     wider.load(tmp_path / "file", strict=False)
     assert np.isnan(wider.params).tolist() == [True, False]
     assert (opt.averaged().view("u2") > 0x7C00).tolist() == [True, False]
+
+
+def test_float16_underflow(backend):
+    found = after(backend, Adam, np.ones(2, np.float16), [np.float16([0, 1e-4])])
+    assert bits(found) == bits(np.float16([1, 0.999]))
+
+
+def test_updates_round_away(backend):
+    found = after(backend, Adam, np.ones(1, bfloat16), [np.ones(1, bfloat16)] * 100)
+    assert_close(found, [0.9], 4e-3)

@@ -32,7 +32,7 @@ def test_a_disabled_jit_is_named():
 
 
 def test_an_unknown_layout_of_objects_is_named():
-    source = "from numba_optim._native import objects; objects.HEAD += 4; " + ONE_STEP
+    source = "from numba_optim._compiler import cpython as objects; objects.HEAD += 4; " + ONE_STEP
     assert "lays out its objects in a way" in python(source, check=False).stderr
 
 

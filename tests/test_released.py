@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import released
 import released_additions as additions
-from helpers import OPTIMIZERS, ROOT, assert_close, bits
+from helpers import ROOT, assert_close, bits
 
 from numba_optim import Adam, AdamW, CheckpointError, LossScaler, StepResult, minimize
 
@@ -22,7 +22,7 @@ def unpickle(name, folder=FOLDER):
 @pytest.mark.portable
 @pytest.mark.parametrize("source", ["checkpoint", "state dict", "pickle"])
 @pytest.mark.parametrize(
-    ("optimizer", "folder"), [*((each, FOLDER) for each in OPTIMIZERS), (AdamW, ADDITIONS)]
+    ("optimizer", "folder"), [*((each, FOLDER) for each in released.CLASSES), (AdamW, ADDITIONS)]
 )
 def test_an_optimizer_resumes(backend, optimizer, folder, source):
     make = additions.make if folder == ADDITIONS else functools.partial(released.make, optimizer)

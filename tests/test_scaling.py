@@ -229,3 +229,12 @@ def test_a_gradient_that_fits_only_once_it_is_scaled(backend, grad, flags, optio
     opt = backend.make(Adam, np.zeros(1, "f4"), betas=(0, 0.5), **options)
     assert not backend.step(opt, grad, **flags).skipped
     assert_close(opt.state["param"]["exp_avg"], [expected], 1e-6)
+
+
+def test_skip_advances_a_schedule(backend):
+    opt = backend.make(Adam, [noise(3), noise(3)], lr=lambda n: 1 / (n + 1), skip_nonfinite=True)
+    backend.step(opt, [noise(3), noise(3)])
+    before = snapshot(opt)
+    assert backend.step(opt, [noise(3), np.float32([0, 0, np.inf])]).skipped
+    assert snapshot(opt) == before
+    assert opt.lr == 0.5

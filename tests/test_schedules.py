@@ -1,7 +1,10 @@
 import pickle
 
+import numpy as np
 import pytest
+from helpers import noise, snapshot
 
+from numba_optim import AdamW, schedules
 from numba_optim.schedules import cosine, exponential, linear, piecewise, warmup
 
 
@@ -39,3 +42,31 @@ def test_values_survive_pickle_and_repr(schedule, values):
 def test_bad_arguments(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+@pytest.mark.parametrize(
+    "lr",
+    [
+        schedules.linear(0.3, 0.1, steps=5),
+        schedules.exponential(0.3, 0.7, steps=3),
+        schedules.piecewise([2, 5], [0.3, 0.1, 0.2]),
+        schedules.warmup(schedules.warmup(schedules.cosine(0.3, steps=4), steps=3), steps=2),
+        schedules.warmup(lambda n: 1 / (n + 1), steps=2),
+    ],
+    ids=lambda lr: lr.kind,
+)
+def test_a_compiled_schedule_gives_pythons_rates(lr):
+    compiled, called = AdamW(noise(3, "f8"), lr), AdamW(noise(3, "f8"), lambda n: lr(n))  # noqa: PLW0108
+    for step in range(11):
+        for opt in (compiled, called):
+            opt.step(noise(3, "f8", step))
+        assert snapshot(compiled) == snapshot(called)
+
+
+def test_a_compiled_schedule_that_overflows():
+    opt = AdamW(np.zeros(1), schedules.exponential(1.0, 1e200), weight_decay=0)
+    for _ in range(2):
+        opt.step(np.zeros(1))
+    with pytest.raises(ValueError, match=r"lr\(2\) is inf"):
+        opt.step(np.zeros(1))
+    assert opt.steps == 2

@@ -7,8 +7,12 @@ import sys
 import sysconfig
 from pathlib import Path
 
+import numpy as np
 import pytest
 from helpers import python
+
+from numba_optim import Adam
+from numba_optim._cpu.threads import ThreadChooser
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs fork")
 THREADED = {"NUMBA_OPTIM_THREADING": "parallel", "NUMBA_NUM_THREADS": "3"}
@@ -131,7 +135,7 @@ USERS_LOOP = """
 def test_the_users_parallel_loop_on_another_thread_under_workqueue(start):
     source = """
         import _thread, threading, time
-        from numba_optim._targets.cpu import sequence
+        from numba_optim._cpu import sequence
         opt, grad = Adam(np.zeros(200_000, "f4"), lr=1.0), np.ones(200_000, "f4")
         opt.step(grad), total(grad)
         threaded, launches, sums = sequence.threaded.call, [], []
@@ -241,3 +245,73 @@ def test_the_gil_stays_off():
         print(sys._is_gil_enabled())
     """
     assert python(source, **THREADED).stdout.split() == ["False"]
+
+
+def simulate(cost, steps=3000, threaded=False):
+    """The chooser's total time over that of the better fixed choice. `cost` gives (step, gap)."""
+    chooser, total = ThreadChooser(threaded), 0.0
+    for n in range(steps):
+        times = cost(n, chooser.threaded)
+        chooser.record(*times)
+        total += sum(times)
+    return total / sum(min(sum(cost(n, way)) for way in (False, True)) for n in range(steps))
+
+
+@pytest.mark.parametrize("threaded", [False, True])
+@pytest.mark.parametrize(
+    "cost",
+    [
+        lambda n, threaded: (0.55 if threaded else 1.0, 0.1),
+        lambda n, threaded: (1 / 20 if threaded else 1.0, 2.0),
+        lambda n, threaded: (1.8 if threaded else 1.0, 0.1),
+        lambda n, threaded: (0.6, 12.0) if threaded else (1.0, 5.0),
+    ],
+    ids=["threads win", "many cores", "threads lose", "threads slow the next matmul"],
+)
+def test_the_chooser_stays_close_to_the_better_way(cost, threaded):
+    assert simulate(cost, threaded=threaded) < 1.05
+
+
+def test_the_chooser_notices_rare_stalls_and_changes_and_ignores_noise():
+    def busy_core(n, threaded):
+        return (25.0 if n % 11 == 0 else 0.55) if threaded else 1.0, 0.0
+
+    def matmuls_start(n, threaded):
+        return (0.6 if threaded else 1.0), (0.0 if n < 1000 else 12.0 if threaded else 5.0)
+
+    def core_is_freed(n, threaded):
+        return (3.0 if n < 500 else 0.5) if threaded else 1.0, 0.0
+
+    assert simulate(busy_core) < 1.05 / np.mean(
+        [min(1.0, busy_core(n, True)[0]) for n in range(11)]
+    )
+    assert simulate(matmuls_start) < 1.08
+    assert simulate(core_is_freed, steps=10_000) < 1.1
+    gaps, chooser, threaded = (
+        np.random.default_rng(0).normal(500, 20, 3000),
+        ThreadChooser(False),
+        0,
+    )
+    for gap in gaps:
+        threaded += chooser.threaded
+        chooser.record(0.5 if chooser.threaded else 1.0, gap)
+    assert threaded > 0.7 * len(gaps)
+
+
+@pytest.mark.parametrize("with_threads", [0.25, 6.0])
+def test_the_way_that_keeps_losing_is_tried_ever_less(with_threads):
+    assert simulate(lambda n, threaded: (with_threads if threaded else 0.5, 0.1), 50_000) < 1.015
+
+
+@pytest.mark.parametrize("start", [5000, 5300, 5600])
+def test_slower_user_code_ends_a_long_wait(start):
+    def cost(n, threaded):
+        return (0.6 if threaded else 1.0), (0.0 if n < start else 12.0 if threaded else 5.0)
+
+    assert simulate(cost, steps=start + 1000) < 1.05
+
+
+def test_a_misspelt_threading_setting(monkeypatch):
+    monkeypatch.setenv("NUMBA_OPTIM_THREADING", "yes")
+    with pytest.raises(ValueError, match="NUMBA_OPTIM_THREADING is 'yes'"):
+        Adam(np.zeros(1))

@@ -4,7 +4,16 @@ import collections
 
 import numpy as np
 import pytest
-from helpers import OPTIMIZERS, TOLERANCE, assert_close, assert_follows, bits, noise, snapshot
+from helpers import (
+    OPTIMIZERS,
+    TOLERANCE,
+    after,
+    assert_close,
+    assert_follows,
+    bits,
+    noise,
+    snapshot,
+)
 from reference import Reference
 
 from numba_optim import Adam, AdamW, RAdam, StepResult, TransformersAdamW
@@ -165,12 +174,48 @@ def test_reset_starts_afresh(backend):
     assert snapshot(used) == snapshot(fresh)
 
 
-def test_containers_with_behaviour_of_their_own():
-    class Negating(dict):
-        def __getitem__(self, key):
-            return -super().__getitem__(key)
+def test_shared_counter(backend):
+    opt = backend.make(Adam, {"a": np.zeros(1), "b": np.zeros(1)})
+    for step in range(5):
+        backend.step(opt, {"a": np.ones(1), "b": np.ones(1) if step == 4 else None})
+    assert (opt.state["a"]["step"], opt.state["b"]["step"]) == (5, 1)
+    assert_close(opt.params["b"], [-1e-3], 1e-7)
 
-    opt = Adam({"w": np.zeros(2)}, lr=1.0, betas=(0, 0))
-    opt.step({"w": np.ones(2)})
-    opt.step(Negating(w=np.ones(2)))
-    assert_close(opt.params["w"] + 1, [1, 1], 1e-7)
+
+@pytest.mark.parametrize("count", [2**24, 2**31 - 1, 2**53])
+def test_counter_saturates(backend, count):
+    opt = backend.make(RAdam, np.zeros(1, np.float32), lr=1.0)
+    saved = opt.state_dict()
+    saved["steps"] = saved["state"]["param"]["step"] = count
+    opt.load_state_dict(saved)
+    backend.step(opt, np.ones(1, np.float32))
+    assert opt.steps == opt.state["param"]["step"] == count + 1
+    assert_close(opt.params, [-0.1 / 0.001**0.5], 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "start", "grads", "options", "expected"),
+    [
+        (Adam, 0, [1e-8], {"lr": 1}, -0.5),
+        (Adam, 0, [1e-8], {"lr": 1, "eps_placement": "raw"}, -0.0306534),
+        (AdamW, 1, [1], {"lr": 0.1, "weight_decay": 0.5}, 0.85),
+        (TransformersAdamW, 1, [1], {"lr": 0.1, "weight_decay": 0.5}, 0.855),
+        (RAdam, 0, [1] * 6, {"lr": 1}, -5.025821),
+        (RAdam, 0, [1e-3], {"betas": (0.9, 0.99999)}, -1e-6),
+        (Adam, 0, [1, 0], {"lr": 1, "amsgrad": True}, -1.669723),
+        (Adam, 0, [1], {"betas": (0, 0.99)}, -1e-3),
+        (Adam, 1, [1], {"lr": 0}, 1),
+    ],
+)
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_known_values(backend, optimizer, start, grads, options, expected, dtype):
+    grads = [np.array([grad], dtype) for grad in grads]
+    assert_close(
+        after(backend, optimizer, np.array([start], dtype), grads, **options), [expected], 2e-6
+    )
+
+
+def test_radam_threshold_with_beta2_next_to_one(backend):
+    # ρ is just below t, so the fifth step is still momentum alone.
+    found = after(backend, RAdam, np.zeros(1), [np.ones(1)] * 5, lr=1, betas=(0.9, 1 - 1e-7))
+    assert_close(found, [-5], 1e-12)

@@ -1,1 +1,1 @@
-"""The one sequence of a step, and the state that it updates."""
+"""What an optimizer holds between steps, and the sequence of one step."""

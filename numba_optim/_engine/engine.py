@@ -2,33 +2,28 @@
 
 import ctypes
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
+from hashlib import blake2b
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._guards import fork_safe_lock, uninterrupted
+from .._bind import gpu_arrays, gradient_tree
+from .._bind.plan import Plan, Target
+from .._compiler.process import fork_safe_lock, uninterrupted
+from .._inputs.arrays import Array, View, dense_strides, host_view
+from .._inputs.groups import GroupOptions, Groups
+from .._inputs.options import OPTIONS, LearningRate, as_record, changes_rows, encode
+from .._inputs.parameters import Parameters
+from .._inputs.rates import Programmable, rate
+from .._kernels import operands as op
+from .._kernels.formats import DType
 from .._kernels.scalars import Group, Rule
-from .._model.groups import GroupOptions, Groups
-from .._model.options import OPTIONS, LearningRate, as_record, changes_rows, encode
-from .._model.parameters import Parameters
-from .._model.schedule import Programmable, rate
-from .._plan.plan import Plan
 from .._result import SKIPPED, StepResult
-from .._targets.protocol import Target
-from .device_binder import DeviceBinder
-from .lending import Loan, Turnstile
-from .rows import plan_rows
-from .state import State
-from .tree_binder import TreeBinder
+from .state import ENTRIES, State
 
 
-class Algorithm(NamedTuple):
-    name: str  # that of its class
-    rule: Rule
-
-
-class Dial(NamedTuple):
+class QuickOption(NamedTuple):
     """A number that the user has changed between steps, and so is likely to change again.
 
     It needs no check but its own parser's.
@@ -46,22 +41,22 @@ class Engine:
     """Take `lock` around any use but `step`."""
 
     def __init__(
-        self, algorithm: Algorithm, parameters: Parameters, options: dict[str, Any], target: Target
+        self, rule: Rule, parameters: Parameters, options: dict[str, Any], target: Target
     ) -> None:
-        self.algorithm, self.parameters, self.target = algorithm, parameters, target
+        self.rule, self.parameters, self.target = rule, parameters, target
         self.lock = fork_safe_lock()
-        self.groups = groups = Groups(algorithm.name, options, parameters)
+        self.groups = groups = Groups(rule, options, parameters)
         with np.errstate(invalid="ignore"):
             self.state = State(parameters, groups, target)
         shapes = [view.shape for view in parameters.views]
-        self.plan = Plan(algorithm.rule, shapes, len(groups.options))
+        self.plan = Plan(rule, shapes, len(groups.options))
         self.plan.table.counts = self.state.counts.address
-        binder = DeviceBinder if target.download else TreeBinder
-        self.binder = binder(self.plan, target, parameters, self.state)
-        self._turnstile: Turnstile | None = None  # once compiled code has held the optimizer
-        self._turned: set[tuple[int, str]] = set()  # a group's number, and an option
-        self._dials: list[Dial] = []
-        self._called: list[tuple[LearningRate, list[Group]]] = []  # schedules that Python evaluates
+        binder = gpu_arrays.DeviceBinder if target.download else gradient_tree.TreeBinder
+        self.binder = binder(self.plan, target, parameters, self.state.written_memory)
+        self.step_lock: Any = None  # once compiled code has held the optimizer
+        self._edited: set[tuple[int, str]] = set()  # a group's number, and an option
+        self._quick_options: list[QuickOption] = []
+        self.called: list[tuple[LearningRate, list[Group]]] = []  # schedules that Python evaluates
         self._programs: Sequence[object] = []
         self.configure(groups.options, groups.settings, anew=True)()
 
@@ -71,46 +66,21 @@ class Engine:
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:
-        """Keep other threads and signal handlers away, while the state is read or written whole."""
-        # Copying a signalling NaN to another dtype is no fault.
-        with self.lock, uninterrupted(), np.errstate(invalid="ignore"), ExitStack() as stack:
-            if self._turnstile and self._turnstile.in_use():
-                self._turnstile.enter()
-                stack.callback(self._turnstile.leave)
-            yield
-
-    def lend(self, owner: object) -> Loan:
-        with self.exclusive():
-            self.refuse_lending()
-            self.parameters.check()
-            self.parameters.note_change()
-            self._turnstile = self._turnstile or Turnstile(self.binder.binding)
-            self._turnstile.gate.needs_python = False
-            return Loan(owner, self, self._turnstile)
-
-    def editable_groups(self) -> list[GroupOptions]:
-        """`param_groups`. A compiled loop that is running looks for edits at its next step."""
-        if self._turnstile:
-            self._turnstile.gate.needs_python = True
-        return self.groups.public
-
-    def refuse_lending(self) -> None:
-        if not self.binder.binding.run:
-            raise TypeError("compiled code can step only a plain optimizer whose target is 'cpu'")
-        self.refresh()
-        for schedule, _ in self._called:
-            raise TypeError(
-                f"lr is {schedule!r}, which compiled code cannot call; use a number or one of "
-                "numba_optim.schedules"
-            )
+        """Keep other threads, compiled code and signal handlers away from the state."""
+        with self.lock, uninterrupted():
+            shared = self.step_lock if self.step_lock and self.step_lock.in_use() else None
+            # It is no fault to copy a signalling NaN to another dtype.
+            with shared or nullcontext(), np.errstate(invalid="ignore"):
+                yield
 
     def step(self, grads: object, grad_scale: object, found_inf: object) -> StepResult:
         with self.lock:
-            if self._turnstile and self._turnstile.loans and not self._turnstile.depth:
+            lock = self.step_lock
+            if lock and (lock.handles or lock.fields.locked) and not lock.depth and lock.in_use():
                 with self.exclusive():
                     return self.step(grads, grad_scale, found_inf)
             self.refresh()
-            for schedule, records in self._called:
+            for schedule, records in self.called:
                 lr = rate(schedule, self.steps)
                 for record in records:
                     record.lr = lr
@@ -121,7 +91,7 @@ class Engine:
 
     def refresh(self) -> None:
         """Adopt the user's edits to `param_groups`, or raise and keep the options as they are."""
-        for name, parse, label, public, adopted, record in self._dials:
+        for name, parse, label, public, adopted, record in self._quick_options:
             value = public.get(name, adopted[name])
             if value is not adopted[name] and not callable(value):
                 if type(value := parse(value, label)) is np.ndarray:
@@ -149,7 +119,7 @@ class Engine:
             changed = [name for name in OPTIONS if whole.get(name) is not before.get(name)]
             if anew or any(changes_rows(name, whole[name], before[name]) for name in changed):
                 rows += plan_rows(number, whole, self.parameters, self.state, self.target)
-            self._turned.update((number, name) for name in changed if name in new)
+            self._edited.update((number, name) for name in changed if name in new)
             records.append(as_record(whole))
             # On a GPU the count is out of the binder's reach.
             if isinstance(lr, Programmable) and lr.program and not self.state.counts.on_device:
@@ -160,25 +130,84 @@ class Engine:
 
         @self.exclusive()
         def adopt() -> None:
-            if self._turnstile:
-                self._turnstile.gate.needs_python = bool(called)
-            plan.table.ticket += 1
+            plan.table.version += 1
             for row in rows:
                 plan.place(*row)
             for place, record in zip(plan.groups, records, strict=True):
                 ctypes.memmove(place.here, record.here, ctypes.sizeof(record))
             groups.adopt(options, settings)
-            self._called, self._programs = list(called.values()), programs
-            self._dials = list(self._find_dials())
+            self.called, self._programs = list(called.values()), programs
+            self._quick_options = list(self._find_quick_options())
 
         return adopt
 
-    def _find_dials(self) -> Iterator[Dial]:
-        for number, name in sorted(self._turned):
+    def _find_quick_options(self) -> Iterator[QuickOption]:
+        for number, name in sorted(self._edited):
             public, adopted = self.groups.public[number], self.groups.options[number]
             varies = callable(adopted[name]) or isinstance(adopted[name], np.ndarray)
             if OPTIONS[name].effect == "number" and not varies:
                 label = f"{name} of param_groups[{number}]"
-                yield Dial(
+                yield QuickOption(
                     name, OPTIONS[name].parse, label, public, adopted, self.plan.groups[number]
                 )
+
+
+def plan_rows(
+    number: int, group: GroupOptions, parameters: Parameters, state: State, target: Target
+) -> list[tuple[int, int, int, dict[int, View]]]:
+    """The arguments of `Plan.place` for each member of a group, whose options include the settings.
+
+    It raises if the options do not suit a member.
+    """
+    constants: dict[DType, dict[int, tuple[str, Array]]] = {}
+    uploads: dict[object, View] = {}
+    rows = []
+    for name in group["params"]:
+        slot = parameters.index[name]
+        param, label, key = parameters.views[slot], parameters.labels[slot], 0
+        operands = {op.PARAM: param, **{ENTRIES[e]: view for e, view in state.views[slot].items()}}
+        if param.dtype not in constants:
+            constants[param.dtype] = _constants(group, param.dtype, label)
+        for operand, (option, values) in constants[param.dtype].items():
+            operands[operand] = _upload(parameters.fit(slot, values, option), target, uploads)
+        _refuse_conflict({k: values for k, (_, values) in constants[param.dtype].items()}, label)
+        rounded = op.EXP_AVG, op.EXP_AVG_SQ, op.MASTER if op.MASTER in operands else op.PARAM
+        if op.PACKED in operands or (
+            group["stochastic_rounding"] and any(operands[k].dtype.itemsize == 2 for k in rounded)
+        ):
+            # In C order and by name, so that neither the layout nor the tree's order matters.
+            first, strides = 4 * parameters.first_element(slot), dense_strides(param.shape, 4)
+            operands[op.NUMBER] = View(first, param.shape, strides, np.dtype(np.int32), None, True)
+            text = f"{group['seed']}/{name}".encode(errors="surrogatepass")
+            key = int.from_bytes(blake2b(text, digest_size=8).digest(), "little", signed=True)
+        rows.append((slot, number, key, operands))
+    return rows
+
+
+def _constants(group: GroupOptions, dtype: DType, label: str) -> dict[int, tuple[str, Array]]:
+    """For each operand that an option gives: that option, and the values."""
+    return {
+        operand: (name, values)
+        for name, option in OPTIONS.items()
+        if option.operands and name in group
+        for operand, values in option.operands(group[name], dtype, label).items()
+    }
+
+
+def _refuse_conflict(limits: dict[int, Array], label: str) -> None:
+    for side, sign in ((op.LOW, 1), (op.HIGH, -1)) if op.MAX_ABS in limits else ():
+        if side in limits and (sign * limits[side] > limits[op.MAX_ABS]).any():
+            message = f"no value of {label} meets both its bounds and its max_abs; widen one"
+            raise ValueError(message)
+
+
+def _upload(values: Array, target: Target, uploads: dict[object, View]) -> View:
+    """A broadcast array in the target's memory, in which it takes no more room than here."""
+    distinct = values[(*(slice(None if stride else 1) for stride in values.strides), ...)]
+    key = host_view(distinct).place
+    if key not in uploads:
+        placed = target.upload(distinct)
+        uploads[key] = placed._replace(owner=(placed.owner, values))  # which keeps the key unique
+    placed = uploads[key]
+    strides = tuple(step * (n > 1) for step, n in zip(placed.strides, distinct.shape, strict=True))
+    return placed._replace(shape=values.shape, strides=strides)

@@ -5,17 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from .._base.arrays import View, dense_strides
-from .._base.overlap import Territory
+from .._bind.plan import Target
+from .._compiler.memory import LINE, PAGE
+from .._inputs import arrays
+from .._inputs.groups import Groups
+from .._inputs.parameters import Parameters, WrittenMemory
 from .._kernels.formats import DType
 from .._kernels.operands import OPERANDS
-from .._model.groups import Groups
-from .._model.parameters import Parameters
-from .._targets.protocol import Target
 
 # The operands that are state, by their names there.
 ENTRIES = {operand.name: number for number, operand in enumerate(OPERANDS) if operand.state}
-LINE, PAGE = 64, 4096
 STAGGER_FROM = 100 * PAGE  # so that the padding stays under 1%
 
 
@@ -37,18 +36,18 @@ class State:
                 places.append((slot, entry, end, dtype))
                 end += size
         arena = target.zeros(end)
-        self.territory = Territory({"the optimizer's state": arena})
-        self.views: list[dict[str, View]] = [{} for _ in parameters.views]
+        self.written_memory = WrittenMemory({"the optimizer's state": arena})
+        self.views: list[dict[str, arrays.View]] = [{} for _ in parameters.views]
         for slot, entry, offset, dtype in places:
             param = parameters.views[slot]
-            strides = dense_strides(param.shape, dtype.itemsize, like=param.strides)
+            strides = arrays.dense_strides(param.shape, dtype.itemsize, like=param.strides)
             self.views[slot][entry] = arena.part(offset, param.shape, strides, dtype)
             if OPERANDS[ENTRIES[entry]].starts_as_param:
                 target.write(self.views[slot][entry], target.read(param))
         cells = 1 + len(parameters.views)
         self.counts = target.zeros(8 * cells).part(0, (cells,), (8,), np.dtype(np.int64))
 
-    def count(self, slot: int) -> View:
+    def count(self, slot: int) -> arrays.View:
         """Where a parameter has its step count. Slot -1 is the optimizer's own."""
         return self.counts.part(8 + 8 * slot, (), (), self.counts.dtype)
 

@@ -19,15 +19,15 @@ from typing import IO, Any, TypeGuard
 import numpy as np
 from numpy.lib import format as npy
 
-from .._base.arrays import Array, Shape
 from .._errors import CheckpointError
+from .._inputs.arrays import Array, Shape
 from .._kernels.formats import DType
 
 Path = str | bytes | os.PathLike[Any]
 File = Path | IO[bytes]
 Arrays = Iterator[tuple[str, Array]]  # an archive's members, which are read one at a time
 # The zip's own checksums leave its headers out, so its comment holds one of the whole file.
-SEAL = b"numba_optim crc32 "
+CHECKSUM_PREFIX = b"numba_optim crc32 "
 DIGITS = 8
 PIECE = 2**20
 AS_WRITTEN = zipfile.ZIP_STORED, zipfile.ZIP64_VERSION
@@ -114,7 +114,7 @@ def write_archive(path: Any, members: Arrays) -> None:
         with open(draft, "x+b") as file:
             with contextlib.suppress(OSError):
                 shutil.copymode(final, draft)
-            _write_zip(file, members, SEAL + b"0" * DIGITS)
+            _write_zip(file, members, CHECKSUM_PREFIX + b"0" * DIGITS)
             file.write(_checksum(file, file.seek(0, os.SEEK_END) - DIGITS))
             file.flush()
             _sync(file.fileno())
@@ -134,7 +134,7 @@ def write_archive(path: Any, members: Arrays) -> None:
 class Archive:
     def __init__(self, file: IO[bytes]) -> None:
         self.size = file.seek(0, os.SEEK_END)
-        file.seek(max(0, self.size - len(SEAL) - DIGITS))
+        file.seek(max(0, self.size - len(CHECKSUM_PREFIX) - DIGITS))
         tail = file.read()
         self._zip = zipfile.ZipFile(file)
         entries = [entry for entry in self._zip.infolist() if not entry.is_dir()]
@@ -150,8 +150,9 @@ class Archive:
         # checksums must do.
         noted = any("/" not in member and member != "meta" for member in self._members)
         ours = any((e.compress_type, e.extract_version) == AS_WRITTEN for e in entries)
-        sealed = sum(map(operator.eq, tail, SEAL)) > len(SEAL) // 2
-        if sealed and ours and not noted and _checksum(file, self.size - DIGITS) != tail[-DIGITS:]:
+        has_checksum = sum(map(operator.eq, tail, CHECKSUM_PREFIX)) > len(CHECKSUM_PREFIX) // 2
+        applies = has_checksum and ours and not noted
+        if applies and _checksum(file, self.size - DIGITS) != tail[-DIGITS:]:
             raise ValueError("its checksum is wrong")
 
     def header(self, member: str) -> tuple[Shape, DType]:

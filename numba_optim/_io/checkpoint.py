@@ -1,26 +1,57 @@
-"""The layout of a checkpoint file. docs/checkpoints.md describes it."""
+"""The user's own values in a checkpoint: JSON, with its arrays in members of their own."""
 
 import functools
 import itertools
 import json
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 from urllib.parse import quote
 
 import numpy as np
 
-from .._base.arrays import Array, Shape
 from .._engine.state import ENTRIES
 from .._errors import CheckpointError
+from .._inputs.arrays import Array, Shape, hides_elements, is_tensor, tensor_values
+from .._inputs.options import OPTIONS
 from .._kernels.formats import dtype_named, native
-from .._model.options import OPTIONS
 from .archive import Archive, Arrays, File, open_archive
-from .contents import Contents, Source, Stored
-from .extra import split_extra
-from .partial import fits
-from .state_dict import check_array, check_origin, same_keys, summary
+from .contents import Contents, SavedState, Stored, check_array, check_origin, same_keys, summary
+
+Route = list[str | int]
+
+
+def split_extra(extra: object) -> tuple[object, list[tuple[Route, Array]]]:
+    """JSON with None in place of the arrays, and the arrays with their places."""
+    if not isinstance(extra, Mapping):
+        raise TypeError(f"extra is a {type(extra).__name__}; it must be a dict")
+    arrays: list[tuple[Route, Array]] = []
+
+    def visit(value: Any, route: Route) -> object:
+        where = "extra" + "".join(f"[{key!r}]" for key in route[:6])
+        if isinstance(value, np.generic) and value.dtype.kind in "biufU":
+            value = value.item()
+        if value is None or isinstance(value, str | int | float):
+            return value
+        if len(route) > 100:
+            raise ValueError(f"{where} contains itself")
+        if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+            return {key: visit(item, [*route, key]) for key, item in value.items()}
+        if isinstance(value, Sequence) and not isinstance(value, bytes | bytearray):
+            return [visit(item, [*route, k]) for k, item in enumerate(value)]
+        if hasattr(value, "__array__") and not hides_elements(value) and not hasattr(value, "unit"):
+            array = np.asarray(tensor_values(value.cpu()) if is_tensor(value) else value)
+            if array.dtype.kind in "biufcSUMm" or array.dtype.name == "bfloat16":
+                arrays.append((route, array))
+                return None
+        raise TypeError(
+            f"{where} is a {type(value).__name__}; extra holds JSON values, dicts with strings as "
+            "keys, and arrays without objects, masks or units"
+        )
+
+    return visit(extra, []), arrays
+
 
 META = "meta"
 SIDES = ("low", "high")
@@ -67,7 +98,7 @@ def members(contents: Contents, extra: object = None) -> Arrays:
     return itertools.chain(first.items(), ((k, _storable(s.read())) for k, s in places.items()))
 
 
-def read(contents: Contents, file: File, strict: bool) -> Source:
+def read(contents: Contents, file: File, strict: bool) -> SavedState:
     """A file's contents, once its headers have shown what fits."""
     with open_archive(file) as archive:
         saved = json.loads(archive.read(META, max(archive.size, 2**26)).tobytes())
@@ -96,7 +127,7 @@ def read(contents: Contents, file: File, strict: bool) -> Source:
             *way, last = listed["at"]
             container = functools.reduce(operator.getitem, way, extra)
             container[last] = _values(archive, f"extra/{k}", listed["dtype"])
-        return Source(saved, params, dict(extra))
+        return SavedState(saved, params, dict(extra))
 
 
 def _values(archive: Archive, member: str, declared: str) -> Array:
@@ -120,7 +151,9 @@ def _what_fits(contents: Contents, archive: Archive, saved: Any) -> list[tuple[s
     for name in saved["state"]:
         entries = [entry for entry in ("param", *ENTRIES) if _member(entry, name) in dtypes]
         (shape,) = {_shape(archive, dtypes, entry, name) for entry in entries}
-        if fits(contents, name, shape, dtypes[_member("param", name)].startswith("complex")):
+        if contents.has_parameter(
+            name, shape, dtypes[_member("param", name)].startswith("complex")
+        ):
             wanted += [(entry, name) for entry in entries]
         else:
             saved["state"][name] = None

@@ -1,20 +1,27 @@
-"""An optimizer's arrays as a checkpoint sees them."""
+"""An optimizer's contents as a state dict: making one, and checking one fully before loading it."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-from .._base.arrays import Array, Shape, View
+import numpy as np
+
+from .._bind.plan import Target
 from .._engine.engine import Engine
-from .._kernels.formats import DType, native
-from .._targets.protocol import Target
+from .._errors import CheckpointError, warn
+from .._inputs.arrays import Array, Shape, View, is_tensor, tensor_like, values_of
+from .._inputs.options import OPTIONS, SETTINGS, STRUCTURAL, parse
+from .._inputs.trees import rebuild
+from .._inputs.values import plain, whole_number
+from .._kernels import formats, storage
+from .._result import LoadResult
 
 
 class Stored(NamedTuple):
     """An array as a checkpoint sees it, wherever it lives."""
 
     shape: Shape
-    dtype: DType
+    dtype: formats.DType
     read: Callable[[], Array]
     write: Callable[[Array], None]
 
@@ -26,8 +33,13 @@ class Contents(NamedTuple):
     params: dict[str, Stored]
     state: dict[str, dict[str, Stored]]
 
+    def has_parameter(self, name: str, shape: Shape, is_complex: bool) -> bool:
+        parameters = self.engine.parameters.whole
+        ours = parameters.views[parameters.index[name]] if name in parameters.index else None
+        return ours is not None and (ours.shape, ours.dtype.kind == "c") == (shape, is_complex)
 
-class Source(NamedTuple):
+
+class SavedState(NamedTuple):
     """What there is to load."""
 
     saved: Any  # a state dict
@@ -37,7 +49,7 @@ class Source(NamedTuple):
 
 def _stored(view: View, target: Target) -> Stored:
     read, write = partial(target.read, view), partial(target.write, view)
-    return Stored(view.shape, native(view.dtype), read, write)
+    return Stored(view.shape, formats.native(view.dtype), read, write)
 
 
 def contents_of(engine: Engine, with_params: bool) -> Contents:
@@ -48,3 +60,252 @@ def contents_of(engine: Engine, with_params: bool) -> Contents:
         for name, views in zip(names, engine.state.views, strict=True)
     }
     return Contents(engine, {name: _stored(view, target) for name, view in params}, state)
+
+
+def averaged(contents: Contents) -> object:
+    """Each leaf has its parameter's dtype and kind, and is on its device."""
+    leaves, parameters, target = [], contents.engine.parameters.whole, contents.engine.target
+    for name, array in zip(parameters.names, parameters.arrays, strict=True):
+        source = contents.state[name].get("average", contents.params[name])
+        values = np.array(source.read(), contents.params[name].dtype)
+        if is_tensor(array):
+            leaves.append(tensor_like(array, values))
+        elif parameters.on_device:
+            leaves.append(target.expose(target.upload(values)))
+        else:
+            leaves.append(np.empty_like(array, subok=not isinstance(array, np.memmap)))
+            np.asarray(leaves[-1])[...] = values
+    return rebuild(parameters.root, leaves)
+
+
+# What an entry starts from if it was not saved.
+FALLBACK_ENTRIES = {"max_exp_avg_sq": "exp_avg_sq", "average": "master"}
+
+
+class Matched(NamedTuple):
+    writes: list[tuple[Stored, Array]]
+    counts: dict[str, object]  # of the parameters that are loaded
+    missing: list[str]
+    unexpected: list[str]
+
+
+def _converted(values: Array, place: Stored, what: str) -> tuple[Stored, Array]:
+    if values.shape != place.shape or not formats.is_floating(values.dtype):
+        raise CheckpointError(f"{what} is {values.dtype} {values.shape}, so the state is damaged")
+    with np.errstate(over="ignore"):
+        result = values.astype(place.dtype, copy=False)
+    if result is not values and (np.isfinite(values) & ~np.isfinite(result)).any():
+        raise CheckpointError(f"{what} does not fit in {place.dtype}; load it into a wider type")
+    return place, result
+
+
+def match_partly(contents: Contents, source: SavedState) -> Matched:
+    matched, params = Matched([], {}, [], []), source.params
+    for name, entries in source.saved["state"].items():
+        if entries is None:
+            matched.unexpected.append(name)
+            continue
+        found = set(entries) if isinstance(entries, Mapping) else set()
+        if not ({"step", "exp_avg", "exp_avg_sq"} <= found or {"step", "packed"} <= found):
+            raise CheckpointError(f"the saved state of {name!r} is incomplete")
+        theirs = {e: values_of(v, f"{e} of {name!r}") for e, v in entries.items() if e != "step"}
+        moment = theirs["packed" if "packed" in theirs else "exp_avg"]
+        if "packed" in theirs and moment.dtype.name not in ("uint16", "uint32"):
+            raise CheckpointError(f"packed of {name!r} is {moment.dtype}, so the state is damaged")
+        is_complex = moment.dtype.kind == "c" or moment.dtype.name == "uint32"
+        if not contents.has_parameter(name, moment.shape, is_complex):
+            matched.unexpected.append(name)
+            continue
+        ours, matched.counts[name] = dict(contents.state[name]), entries["step"]
+        if "packed" in ours:
+            codes = theirs.pop("packed", None)
+            if codes is None:
+                if theirs["exp_avg_sq"].shape != moment.shape:
+                    raise CheckpointError(f"the moments of {name!r} differ in shape")
+                codes = storage.encode_packed(theirs.pop("exp_avg"), theirs.pop("exp_avg_sq"))
+            matched.writes.append((ours.pop("packed"), codes))
+        elif "packed" in theirs:
+            theirs.update(storage.decode_packed(theirs.pop("packed")))
+        if name in params:
+            param, master = params[name], theirs.get("master")
+            if master is not None and master.shape == param.shape:  # else the user's edit wins
+                param = np.where(master.astype(param.dtype) == param, master, param)
+            matched.writes.append(_converted(param, contents.params[name], f"parameter {name!r}"))
+            theirs["master"] = param  # which is thereby used, whether or not there is one here
+        for entry, place in ours.items():
+            if entry not in theirs and entry != "master":  # that is made again from the parameter
+                matched.missing.append(f"{name}/{entry}")
+            values = theirs.get(entry, theirs.get(FALLBACK_ENTRIES.get(entry, entry)))
+            if values is not None:
+                matched.writes.append(_converted(values, place, f"{entry} of {name!r}"))
+        used = {*ours, *["master"] * (name in params)}
+        matched.unexpected.extend(f"{name}/{entry}" for entry in theirs if entry not in used)
+    matched.missing[:0] = [name for name in contents.state if name not in matched.counts]
+    return matched
+
+
+FORMAT = 1
+
+
+def summary(contents: Contents) -> dict[str, Any]:
+    """The state dict without its moments and master copies."""
+    engine = contents.engine
+    engine.refresh()
+    steps, *counts = engine.target.read(engine.state.counts).tolist()
+    groups = [
+        {name: None if callable(value) else _copy(value) for name, value in group.items()}
+        for group in engine.groups.options
+    ]
+    groups[0].update(engine.groups.settings)
+    state = {name: {"step": count} for name, count in zip(contents.state, counts, strict=True)}
+    origin = {"optimizer": engine.rule.name, "format": FORMAT}
+    return {**origin, "steps": steps, "param_groups": groups, "state": state}
+
+
+def _copy(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(_copy, value))
+    return value.copy() if isinstance(value, np.ndarray | list) else value
+
+
+def to_dict(contents: Contents) -> dict[str, Any]:
+    result = summary(contents)
+    for name, entries in contents.state.items():
+        result["state"][name].update({entry: np.array(s.read()) for entry, s in entries.items()})
+    return result
+
+
+def same_keys(found: Any, wanted: Any, what: str) -> None:
+    if not isinstance(found, Mapping):
+        raise CheckpointError(f"{what} must be a dict, and is a {type(found).__name__}")
+    for key in wanted:
+        if key not in found:
+            raise CheckpointError(
+                f"{what} lacks {key!r}; load it into an optimizer like the one that saved it"
+            )
+    for key in found:
+        if key not in wanted:
+            raise CheckpointError(
+                f"{what} has {key!r}, which this optimizer lacks; "
+                "load it into one like the one that saved it"
+            )
+
+
+def check_origin(saved: Any, contents: Contents, strict: bool) -> None:
+    """Refuse what a newer release or another algorithm has saved."""
+    try:
+        number = whole_number(saved.get("format") if isinstance(saved, Mapping) else None, "", 1)
+    except (TypeError, ValueError):
+        message = "this is not a numba_optim state: it has no valid 'format' entry"
+        raise CheckpointError(message) from None
+    if number > FORMAT:
+        raise CheckpointError(
+            f"the state has format {number}, newer than the format {FORMAT} that this "
+            "release reads; upgrade numba_optim"
+        )
+    for key in ("optimizer", "steps", "param_groups", "state"):
+        if key not in saved:
+            raise CheckpointError(f"the state lacks {key!r}, so it is incomplete")
+    name = contents.engine.rule.name
+    if not strict and isinstance(saved["state"], Mapping):
+        return
+    if not isinstance(saved["optimizer"], str) or saved["optimizer"] != name:
+        raise CheckpointError(
+            f"the state was saved by {saved['optimizer']}, and this is {name}; "
+            "load it into the same class, or with strict=False"
+        )
+    same_keys(saved["state"], contents.state, "the saved state")
+
+
+def check_array(shape: Shape, dtype_name: str, wanted: Stored, what: str) -> None:
+    if (shape, dtype_name) != (wanted.shape, wanted.dtype.name):
+        raise CheckpointError(
+            f"{what} was saved as {dtype_name} {shape} and is {wanted.dtype.name} {wanted.shape} "
+            "here; load it into an optimizer with the same parameters and state_dtype"
+        )
+
+
+def _saved_array(given: object, place: Stored, what: str) -> Array:
+    try:
+        values = values_of(given, what)
+    except (TypeError, ValueError) as error:
+        raise CheckpointError(str(error)) from error
+    # Lists and numbers, as from JSON, have lost their dtype, and an empty list its shape too.
+    if isinstance(given, list | tuple | int | float | complex) and not hasattr(given, "dtype"):
+        values = values.reshape(place.shape) if values.size == 0 and 0 in place.shape else values
+        if values.dtype.kind != "c" or place.dtype.kind == "c":
+            values = values.astype(place.dtype)
+    check_array(values.shape, values.dtype.name, place, what)
+    return values
+
+
+def _match_exactly(contents: Contents, source: SavedState) -> Matched:
+    writes = [(contents.params[name], values) for name, values in source.params.items()]
+    state = source.saved["state"]
+    for name, wanted in contents.state.items():
+        same_keys(state[name], ("step", *wanted), f"the saved state of {name!r}")
+        for entry, place in wanted.items():
+            writes.append((place, _saved_array(state[name][entry], place, f"{entry} of {name!r}")))
+    return Matched(writes, {name: state[name]["step"] for name in contents.state}, [], [])
+
+
+def prepare_load(
+    contents: Contents, source: SavedState, options: bool, strict: bool
+) -> Callable[[], LoadResult]:
+    """Check everything, and return the function that loads it. Hold `Engine.exclusive` for both."""
+    saved, engine = source.saved, contents.engine
+    check_origin(saved, contents, strict)
+    try:
+        matched = (_match_exactly if strict else match_partly)(contents, source)
+        counts = np.array(engine.target.read(engine.state.counts))
+        counts[0] = whole_number(saved["steps"], "a step count")
+        for name, count in matched.counts.items():
+            counts[1 + engine.parameters.index[name]] = whole_number(count, "a step count")
+        adopt = _prepare_groups(engine, saved["param_groups"]) if options and strict else None
+    except CheckpointError:
+        raise
+    except (TypeError, ValueError) as error:
+        raise CheckpointError(f"the saved state cannot be used: {error}") from error
+
+    def load() -> LoadResult:
+        for place, values in matched.writes:
+            place.write(values)
+        engine.target.write(engine.state.counts, counts)
+        if adopt:
+            adopt()
+        return LoadResult(matched.missing, matched.unexpected, dict(source.extra))
+
+    return load
+
+
+def _prepare_groups(engine: Engine, saved: Any) -> Callable[[], None]:
+    groups, saved = engine.groups, plain(saved)
+    members = [sorted(group["params"]) for group in groups.options]
+    if not isinstance(saved, list | tuple) or not all(isinstance(g, Mapping) for g in saved):
+        raise CheckpointError("the saved param_groups must be a list of dicts")
+    if [sorted(group.get("params", ())) for group in saved] != members:
+        raise CheckpointError(
+            "the state was saved with other parameter groups; "
+            "make the optimizer with the same groups=, or load with options=False"
+        )
+    restored, settings, unscheduled = [], {}, False
+    for number, (theirs, ours) in enumerate(zip(saved, groups.options, strict=True)):
+        owner, wide = f"the saved param_groups[{number}]", SETTINGS if number == 0 else ()
+        later = [key for key in (*groups.known, *wide) if not OPTIONS[key].in_every_save]
+        given = {**{key: OPTIONS[key].default for key in later}, **theirs}
+        same_keys(given, (*ours, *wide), owner)
+        del given["params"]
+        if given["lr"] is None:
+            given["lr"] = groups.public[number].get("lr", ours["lr"])
+            unscheduled |= not callable(given["lr"])
+        parsed = parse(given, (*groups.known, *wide), owner)
+        settings.update({key: parsed.pop(key) for key in wide})
+        # The arrays have been found to fit, so the options that shaped them can stay.
+        restored.append({**ours, **{k: v for k, v in parsed.items() if k not in STRUCTURAL}})
+    adopt = engine.configure(restored, settings)
+    if unscheduled:
+        warn(
+            "the state was saved with an lr schedule, which is not stored, and this optimizer has "
+            "a constant lr; pass the schedule as lr="
+        )
+    return adopt

@@ -9,10 +9,10 @@ import functools
 import math
 from collections.abc import Callable
 
-from .jit import divide, jitable, specialised
-from .records import words_at
+from .._compiler.jit import divide, jitable, specialised
+from .._compiler.records import narrow, words_at
 from .scalars import Rule, make_scalars
-from .table import GROUP_NORMS, NOTHING, Table, narrow
+from .table import GROUP_NORMS, NOTHING, Table
 
 
 @jitable
@@ -56,7 +56,7 @@ def make_decide(rule: Rule) -> Callable[[Table, float, bool, int, int], None]:
     """Make `decide`, which settles whether to skip the step, counts it, and stores its scalars."""
     scalars = make_scalars(rule)
 
-    @specialised(rule.__name__)
+    @specialised(rule)
     def decide(table: Table, grad_scale: float, found_inf: bool, first: int, workers: int) -> None:
         # Every worker finds the verdict for itself. The stored one is for the update and the host.
         total = 0.0
@@ -68,7 +68,7 @@ def make_decide(rule: Rule) -> Callable[[Table, float, bool, int, int], None]:
         counted, counts = table.counts != 0, words_at(table.counts)
         rows, row_count = table.rows, table.row_count
         if first == 0:
-            table.verdict.skipped, table.verdict.norm = skipped, norm
+            table.decision.skipped, table.decision.norm = skipped, norm
             if counted:
                 counts[0] += 1 - skipped
         group = last_step = -1

@@ -1,52 +1,34 @@
 """How elements are stored, for NumPy and, as a code of one byte, for compiled code."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from .jit import jitable
+from .._compiler.jit import jitable
+from .._compiler.memory import Format
 
 DType = np.dtype[Any]
 
 FLOATS = ("float64", "float32", "float16", "bfloat16")
 COMPLEX_PARTS = {"complex128": "float64", "complex64": "float32"}
-# The bytes in one real of each kind. A code is a kind's place here, from 1, plus the flags below.
-KINDS = {name: int(name[-2:]) // 8 for name in (*FLOATS, "int32", "int64", "uint16")} | {"bool": 1}
+# A format's code is the place of its name here, from 1, plus the flags below.
+KINDS = (*FLOATS, "int32", "int64", "uint16", "bool")
 KIND, COMPLEX, SWAPPED, UNIFORM = 15, 16, 32, 64
-_SIZES = sum(size << 4 * place for place, size in enumerate(KINDS.values(), 1))
+_SIZES = sum(Format(name).bytes << 4 * place for place, name in enumerate(KINDS, 1))  # 4 bits each
 
 
-class Format(NamedTuple):
-    """How one operand is stored."""
-
-    name: str  # of its reals
-    complex: bool = False
-    swapped: bool = False  # in the other byte order
-    uniform: bool = False  # one value for all elements
-
-    @property
-    def bytes(self) -> int:
-        """In one real."""
-        return KINDS[self.name]
-
-    @property
-    def item_size(self) -> int:
-        return self.bytes << self.complex
-
-    @property
-    def code(self) -> int:
-        flags = COMPLEX * self.complex | SWAPPED * self.swapped | UNIFORM * self.uniform
-        return 1 + list(KINDS).index(self.name) | flags
-
-    @classmethod
-    def from_code(cls, code: int) -> "Format":
-        flags = (bool(code & flag) for flag in (COMPLEX, SWAPPED, UNIFORM))
-        return cls(list(KINDS)[(code & KIND) - 1], *flags)
+def code_of(stored: Format) -> int:
+    flags = COMPLEX * stored.complex | SWAPPED * stored.swapped | UNIFORM * stored.uniform
+    return 1 + KINDS.index(stored.name) | flags
 
 
-FLOAT64, FLOAT32, FLOAT16, BFLOAT16 = (Format(name).code for name in FLOATS)
-INT32, INT64 = Format("int32").code, Format("int64").code
+def format_from_code(code: int) -> Format:
+    flags = (bool(code & flag) for flag in (COMPLEX, SWAPPED, UNIFORM))
+    return Format(KINDS[(code & KIND) - 1], *flags)
+
+
+FLOAT64, FLOAT32, FLOAT16, BFLOAT16, INT32, INT64, *_ = (code_of(Format(name)) for name in KINDS)
 
 
 @jitable

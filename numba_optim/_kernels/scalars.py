@@ -2,11 +2,12 @@
 
 import functools
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from .jit import jitable, specialised
-from .records import Record, record
+from .._compiler.jit import jitable, specialised
+from .._compiler.records import Record, accessor, record
 
 
 @record
@@ -37,6 +38,7 @@ class Group(Record):
     features: int
 
 
+group_at = accessor(Group)
 # What changes a kernel's code. A feature that is off is compiled out.
 L2, CLIP, CONJUGATE, MODULUS, NESTEROV, STOCHASTIC, NO_EPS, STRIDED = (1 << b for b in range(8))
 
@@ -78,42 +80,27 @@ class Scalars(NamedTuple):
     carry: float  # how many steps' worth of movement a part of m has yet to give
 
 
-Coefficients = tuple[float, float, float]  # a, c and e
-Rule = Callable[[Group, float, int, float, float], Coefficients]  # lr, t, 1 − β1^t and 1 − β2^t
+@dataclass(frozen=True)
+class Rule:
+    """An algorithm of the Adam family. Each is declared with its class, in `_algorithms.py`."""
 
+    # From a group, lr, the step t, 1 − β1^t and 1 − β2^t to the update's a, c and e.
+    numbers: Callable[[Group, float, int, float, float], tuple[float, float, float]]
+    decays_late: bool  # after the update, so that the decay shrinks that too
+    name: str = field(compare=False)
+    defaults: Mapping[str, Any] = field(compare=False)  # of all the options that it takes
 
-@jitable
-def adam(h: Group, lr: float, t: int, bc1: float, bc2: float) -> Coefficients:
-    root = math.sqrt(bc2)
-    if h.eps_placement > 0.0:
-        return lr * root / bc1, 1.0, h.eps
-    return lr / bc1, 1.0 / root, h.eps
-
-
-@jitable
-def radam(h: Group, lr: float, t: int, bc1: float, bc2: float) -> Coefficients:
-    limit = 2.0 / (1.0 - h.beta2) - 1.0
-    rho = limit - 2.0 * t * (1.0 - bc2) / bc2
-    if rho <= 5.0:
-        return lr / bc1, 0.0, 1.0
-    r = math.sqrt((rho - 4.0) * (rho - 2.0) * limit / ((limit - 4.0) * (limit - 2.0) * rho))
-    a, c, e = adam(h, lr, t, bc1, bc2)
-    return r * a, c, e
-
-
-@jitable
-def transformers_adamw(h: Group, lr: float, t: int, bc1: float, bc2: float) -> Coefficients:
-    if h.step_size >= 0.0:
-        return h.step_size, 1.0, h.eps
-    return lr * math.sqrt(bc2) / bc1 if h.correct_bias > 0.0 else lr, 1.0, h.eps
+    def __repr__(self) -> str:
+        """What its machine code depends on."""
+        return f"Rule({self.numbers.__name__}, {self.decays_late})"
 
 
 @functools.cache
 def make_scalars(rule: Rule) -> Callable[[Group, int, float], Scalars]:
     """Complete an algorithm's rule with what all of them share."""
-    decays_late = rule is transformers_adamw  # after the update, so that k multiplies it too
+    numbers, decays_late = rule.numbers, rule.decays_late
 
-    @specialised(rule.__name__)
+    @specialised(rule)
     def scalars(h: Group, t: int, scale: float) -> Scalars:
         # 1 − β^t by repeated squaring. Working on the complements avoids the cancellation that
         # RAdam's ρ magnifies, and needs no maths library, so every target gets the same bits.
@@ -128,7 +115,7 @@ def make_scalars(rule: Rule) -> Callable[[Group, int, float], Scalars]:
             bits >>= 1
         lr, decoupled_decay = h.lr * h.lr_scale, h.decoupled_weight_decay * h.weight_decay
         k = 1.0 - lr * decoupled_decay
-        pace, c, e = rule(h, lr, t, bc1, bc2)
+        pace, c, e = numbers(h, lr, t, bc1, bc2)
         rescale = 2.0**-100 if scale < 2.0**-100 else 2.0**100 if scale > 2.0**100 else 1.0
         max_value = h.max_grad_value if h.max_grad_value > 0.0 else math.inf
         a = k * pace if decays_late else pace

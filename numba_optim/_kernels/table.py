@@ -8,13 +8,10 @@ stays as it was sent.
 from ctypes import c_double, c_float, c_int64, c_uint8
 from typing import Annotated
 
-from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-
-from .jit import Site, Value, divide, intrinsic, jitable
+from .._compiler.jit import divide, jitable
+from .._compiler.memory import Addresses, moved
+from .._compiler.records import Record, accessor, record, tuple_loader, words_at
 from .operands import COUNT
-from .records import WORD, Record, accessor, place_of, record, words_at
 from .scalars import Group, Scalars
 
 # What the read-only pass before the update looks for.
@@ -22,6 +19,7 @@ NOTHING, FINITENESS, NORM, GROUP_NORMS = range(4)
 # Chunks are the units of threading and of the partial sums. They depend on the arrays alone, so
 # no result depends on the number of threads.
 SMALLEST_CHUNK, MOST_CHUNKS = 4096, 2048
+MOST_AXES = 64  # as in NumPy
 FORMAT_WORDS = -(-COUNT // 8)
 
 ByOperand = Annotated[list[int], c_int64 * COUNT]
@@ -93,7 +91,7 @@ class Row(Record):
 
 
 @record
-class Verdict(Record):
+class Decision(Record):
     skipped: int
     norm: float
 
@@ -102,14 +100,14 @@ class Verdict(Record):
 class Table(Record):
     # Changes whenever the table is bound or edited. A signal handler can do that in the middle
     # of a step, which then finds its ticket stale and starts again.
-    ticket: int
+    version: int
     row_count: int
     rows: Row
     group_count: int
     groups: Group
     totals: Sum  # one for each group
     factors: Factors  # one for each row
-    verdict: Verdict
+    decision: Decision
     counts: int  # the address of the step counts, the optimizer's first; or 0, to use `step`
     step: int
     elements: int
@@ -125,34 +123,7 @@ class Table(Record):
 
 
 table_at, row_at, axis_at = accessor(Table), accessor(Row), accessor(Axis)
-Addresses = tuple[int, ...]
-
-
-@intrinsic(types.NamedUniTuple(types.float32, len(Scalars._fields), Scalars))
-def narrow(site: Site, scalars: Value) -> Value:
-    """`Scalars` in float32."""
-    wide = cgutils.unpack_tuple(site.builder, scalars)
-    return cgutils.pack_array(site.builder, [site.builder.fptrunc(x, ir.FloatType()) for x in wide])
-
-
-@intrinsic(types.UniTuple(types.int64, COUNT))
-def all_of(site: Site, by_operand: Value) -> Value:
-    """Load a value for each operand. Those that a kernel does not use cost nothing."""
-    return site.builder.load(place_of(site.context, site.builder, by_operand, WORD(0), site.result))
-
-
-@intrinsic(types.UniTuple(types.int64, COUNT))
-def moved(
-    site: Site, addresses: Value, strides: Value, compact: Value, place: Value, position: Value
-) -> Value:
-    """Go along an axis: to `place` in the compact operands, and to `position` in the others."""
-    builder, results = site.builder, []
-    for k in range(COUNT):
-        is_compact = builder.icmp_signed("!=", builder.and_(compact, WORD(1 << k)), WORD(0))
-        distance = builder.select(is_compact, place, position)
-        offset = builder.mul(builder.extract_value(strides, k), distance)
-        results.append(builder.add(builder.extract_value(addresses, k), offset))
-    return cgutils.pack_array(builder, results)
+all_of = tuple_loader(COUNT)  # a value for each operand. Those that go unused cost nothing
 
 
 @jitable

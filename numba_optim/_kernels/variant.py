@@ -1,17 +1,16 @@
 """What one compiled update is specialised for."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from numba import float32, float64
 
-from .formats import Format
-from .jit import Type
-from .memory import Machine, Read, Write
-from .operands import COUNT, GRAD, MEASURED, NUMBER, OUTPUTS, PARAM
+from .._compiler.jit import Type, intrinsic
+from .._compiler.memory import Format, Read, VectorSpec, Write
+from . import storage, table
+from .formats import format_from_code
+from .operands import COUNT, GRAD, MEASURED, NUMBER, OPERANDS, OUTPUTS, PARAM
 from .scalars import CONJUGATE, MODULUS, STOCHASTIC, STRIDED
-from .storage import make_read, make_write
-from .table import Row
 
 
 class Variant(NamedTuple):
@@ -32,13 +31,14 @@ class Variant(NamedTuple):
         return cls(tuple(map(formats.get, range(COUNT))), features)
 
     @classmethod
-    def of_row(cls, row: Row) -> "Variant":
+    def of_row(cls, row: table.Row) -> "Variant":
         codes = enumerate(row.formats)
-        return cls.of({k: Format.from_code(code) for k, code in codes if code}, row.features)
+        return cls.of({k: format_from_code(code) for k, code in codes if code}, row.features)
 
     def format(self, operand: int) -> Format:
-        """That of an operand which is there."""
-        return self.formats[operand] or Format("float32")
+        if (stored := self.formats[operand]) is None:
+            raise LookupError(f"the kernel uses {OPERANDS[operand].name!r}, which this step lacks")
+        return stored
 
     def has(self, *operands: int) -> list[bool]:
         return [self.formats[operand] is not None for operand in operands]
@@ -66,8 +66,16 @@ class Variant(NamedTuple):
         formats[PARAM] = Format(self.real.name, self.format(PARAM).complex)
         return Variant.of(formats, self.features & STRIDED)
 
-    def reader(self, operand: int, machine: Machine, real: Type = None) -> Read:
-        return make_read(operand, self.format(operand), real or self.real, machine)
+    def reader(self, operand: int, spec: VectorSpec, real: Type = None) -> Read:
+        if self.formats[operand] is None:
+            return self._absent(operand)
+        return storage.make_read(operand, self.format(operand), real or self.real, spec)
 
-    def writer(self, operand: int, machine: Machine, stochastic: bool = False) -> Write:
-        return make_write(operand, self.format(operand), self.real, machine, stochastic)
+    def writer(self, operand: int, spec: VectorSpec, stochastic: bool = False) -> Write:
+        if self.formats[operand] is None:
+            return self._absent(operand)
+        return storage.make_write(operand, self.format(operand), self.real, spec, stochastic)
+
+    def _absent(self, operand: int) -> Any:
+        """A function that stops the compiler, unless each call to it is behind a false `has`."""
+        return intrinsic(lambda *_: self.format(operand))(lambda site, at, x=None, noise=None: None)

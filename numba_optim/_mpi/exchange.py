@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from mpi4py import MPI
 
-from .._base.arrays import Array, View
+from .._inputs.arrays import Array, View
 from .._kernels.formats import DType
 
 # Bytes in one collective. Small enough to stay in cache between packing, summing and unpacking,

@@ -1,1 +1,0 @@
-"""What every layer above needs: arrays, trees, checked values and guards."""

@@ -1,0 +1,303 @@
+"""Finding an array's memory from compiled code, through whichever protocol its type has.
+
+NumPy's arrays and floats are known from the start. Any other type is rejected once, so that
+Python can `learn_type` whether it has the buffer protocol or DLPack's C interface.
+"""
+
+import ctypes
+import struct
+import sys
+import weakref
+from ctypes import c_int32, c_uint8, c_uint16
+from typing import Annotated
+
+import numpy as np
+
+from .._compiler import cpython as py
+from .._compiler.arguments import describer
+from .._compiler.jit import jitable
+from .._compiler.machine_code import call, call_lazy, immortal, lazily, symbol
+from .._compiler.process import fork_safe_lock, reraise_from_handler
+from .._compiler.records import Record, accessor, assign, bytes_at, on_stack, record, words_at
+from .._inputs.arrays import View, has_mask, is_tensor
+from .._kernels import formats
+from .._kernels.formats import COMPLEX, SWAPPED, code_of
+from .._kernels.table import MOST_AXES
+from .status import FAILED, FINE, REJECTED, reject_if_raised
+
+WITH_NOTICE = -1  # as `writable`: only if Python then tells autograd
+
+
+@record
+class Description(Record):
+    """An array. In its packed form, the shape and the strides follow it."""
+
+    address: int
+    format: int
+    ndim: int
+    on_host: int
+    trusted: int  # Python has made sure that it overlaps nothing
+    writable: int
+    shape: int  # the addresses of `ndim` words each
+    strides: int
+    low: int  # its first address and the one after its last, once it is bound
+    high: int
+
+
+class Described(bytes):
+    """The packed `Description` of an array that only Python can read."""
+
+    like: View  # the array, or one that differs only in its address
+    stream: int
+    trusted = False
+
+    @property
+    def view(self) -> View:
+        return self.like._replace(address=int.from_bytes(self[:8], sys.byteorder))
+
+    def moved_to(self, address: int) -> "Described":
+        result = Described(address.to_bytes(8, sys.byteorder) + self[8:])
+        result.like, result.stream = self.like, self.stream
+        return result
+
+
+def described(view: View, trusted: bool) -> Described:
+    stored, ndim = formats.format_of(view.dtype), len(view.shape)
+    found = Description(view.address, code_of(stored) if stored else 0, ndim)
+    found.on_host, found.trusted, found.writable = not view.on_device, trusted, view.writable
+    result = Described(bytes(found) + struct.pack(f"{2 * ndim}q", *view.shape, *view.strides))
+    result.like, result.stream, result.trusted = view, view.stream or 0, trusted
+    return result
+
+
+def _after_the_address(dtype: formats.DType, ndim: int) -> list[int]:
+    """The other words of a `Description` of an array in the user's compiled function."""
+    found = Description(0, code_of(formats.format_of(dtype)), ndim, on_host=1)  # type: ignore[arg-type]
+    return memoryview(bytes(found)).cast("q").tolist()[1:]
+
+
+describe_on_stack = describer(_after_the_address)  # for a tuple of arrays: packed descriptions
+
+
+@record
+class Buffer(Record):
+    """Python's Py_buffer."""
+
+    address: int
+    owner: int
+    length: int
+    itemsize: int
+    read_only: py.Int32
+    ndim: py.Int32
+    format: int
+    shape: int
+    strides: int
+    suboffsets: int
+    internal: int
+
+
+@record
+class Tensor(Record):
+    """DLPack's DLTensor."""
+
+    address: int
+    device: Annotated[list[int], c_int32 * 2]  # its kind, then its number
+    ndim: py.Int32
+    kind_and_bits: Annotated[list[int], c_uint8 * 2]
+    lanes: Annotated[list[int], c_uint16 * 1]
+    shape: int
+    strides: int
+    offset: int
+
+
+ARRAY, SCALAR, DESCRIBED, BUFFER, DLPACK = range(1, 6)
+MOST_TYPES, DTYPE_NUMBERS, ON_CPU, STRIDES_AND_FORMAT = 64, 512, 1, 0x1C
+FOREIGN_ORDER = ord(">" if sys.byteorder == "little" else "<")
+STANDARD, NATIVE, PAIR, LONG = b"=@Zl"  # in a buffer's format. A standard long has four bytes
+DLPACK_KINDS = {"i": 0, "f": 2, "bfloat": 4, "c": 5}
+
+
+@record
+class LearnedTypes(Record):
+    """The types that have been learned, and the codes of the formats in each protocol."""
+
+    count: int
+    types: Annotated[list[int], ctypes.c_int64 * MOST_TYPES]
+    protocols: Annotated[list[int], c_uint8 * MOST_TYPES]
+    details: Annotated[list[int], ctypes.c_int64 * MOST_TYPES]  # a format, or DLPack's function
+    by_number: Annotated[list[int], c_uint8 * DTYPE_NUMBERS]
+    by_character: Annotated[list[int], c_uint8 * 256]
+    by_kind_and_size: Annotated[list[int], c_uint8 * (256 * 32)]
+
+
+_types, _learned, _learning = immortal(LearnedTypes()), weakref.WeakSet[type](), fork_safe_lock()
+description_at, _types_at = accessor(Description), accessor(LearnedTypes)
+_types_address = symbol("known", _types.here)
+new_description = on_stack(Description, size=16 * MOST_AXES)
+_new_buffer, _new_tensor = on_stack(Buffer), on_stack(Tensor)
+_refusals = py.identity("refusals", (BufferError, RuntimeError))
+_is_neg, _is_conj = (py.identity(name, name) for name in ("is_neg", "is_conj"))
+
+
+def learn_dtype(dtype: formats.DType) -> None:
+    if (stored := formats.format_of(dtype)) and 0 <= dtype.num < DTYPE_NUMBERS:
+        _types.by_number[dtype.num] = code_of(stored._replace(swapped=False))
+
+
+def _add_type(kind: type, protocol: int, detail: int = 0) -> None:
+    with _learning:
+        place = _types.count
+        if kind not in _learned and place < MOST_TYPES:
+            # To hold on to a class would keep its module's files from being closed at exit.
+            _learned.add(kind)
+            weakref.finalize(kind, _types.types.__setitem__, place, 0).atexit = False
+            _types.protocols[place], _types.details[place] = protocol, detail
+            _types.types[place], _types.count = id(kind), place + 1
+
+
+def learn_type(value: object) -> None:
+    """Let compiled code read objects like this one from now on, if a protocol allows it."""
+    kind = type(value)
+    if isinstance(value, np.ndarray):
+        learn_dtype(value.dtype)
+        if not has_mask(value):
+            _add_type(kind, ARRAY)
+    elif kind in _learned:
+        return
+    elif is_tensor(value):
+        if function := _dlpack_function(kind):
+            _add_type(kind, DLPACK, function)
+    elif not isinstance(value, bytes | list | tuple | int | View):  # NumPy takes bytes for text
+        try:
+            memoryview(value).release()  # type: ignore[arg-type]
+        except (TypeError, ValueError, BufferError) as error:
+            reraise_from_handler(error)
+            return
+        _add_type(kind, BUFFER)
+
+
+def _dlpack_function(kind: type) -> int:
+    """The address of `dltensor_from_py_object_no_sync`, or 0."""
+    capsule = getattr(kind, "__dlpack_c_exchange_api__", None)
+    # A subclass that overrides torch's operations need not hold its values in its own memory.
+    torch = sys.modules["torch"]
+    if type(capsule).__name__ != "PyCapsule" or kind not in (torch.Tensor, torch.nn.Parameter):
+        return 0
+    api = py.capsule_address(capsule, b"dlpack_exchange_api")
+    major_version = ctypes.c_uint32.from_address(api).value
+    return ctypes.c_int64.from_address(api + 40).value if major_version == 1 else 0
+
+
+for _type, _format in (
+    (float, formats.FLOAT64),
+    (np.float64, formats.FLOAT64),
+    (np.float32, formats.FLOAT32),
+):
+    _add_type(_type, SCALAR, _format)
+_add_type(complex, SCALAR, formats.FLOAT64 | COMPLEX)
+_add_type(Described, DESCRIBED)
+for _dtype in map(np.dtype, "dfeDFilq"):
+    learn_dtype(_dtype)
+    _code = _types.by_character[ord(_dtype.char)] = _types.by_number[_dtype.num]
+    _types.by_kind_and_size[32 * DLPACK_KINDS[_dtype.kind] + _dtype.itemsize] = _code
+_types.by_kind_and_size[32 * DLPACK_KINDS["bfloat"] + 2] = formats.BFLOAT16
+
+
+@jitable
+def _describe_array(value: int, found: Description) -> None:
+    array = py.ndarray_at(value)
+    dtype = py.dtype_at(array.dtype)
+    number, swapped = dtype.number[0], dtype.kind_character_order[2] == FOREIGN_ORDER
+    code = _types_at(_types_address()).by_number[number] if 0 <= number < DTYPE_NUMBERS else 0
+    found.address, found.format, found.ndim = array.data, code | SWAPPED * swapped, array.ndim[0]
+    found.shape, found.strides = array.shape, array.strides
+    found.writable = array.flags[0] & py.WRITEABLE
+
+
+@jitable
+def unpack_description(address: int, found: Description) -> Description:
+    packed = description_at(address)
+    assign(found, packed)
+    found.shape, found.strides = packed[1].here, packed[1].here + 8 * packed.ndim
+    return found
+
+
+@jitable
+def _describe_buffer(value: int, found: Description, held: int) -> int:
+    buffer, learned = _new_buffer(), _types_at(_types_address())
+    # The memory may be freed or moved once it is no longer exported, so hold a view of it.
+    view = py.hold(held, py.new_memoryview(value))
+    if view == 0 or py.get_buffer(view, buffer.here, STRIDES_AND_FORMAT) != 0:
+        return reject_if_raised(_refusals())
+    text, at = bytes_at(buffer.format), 0
+    if text[0] == STANDARD or text[0] == NATIVE:
+        at += 1
+    is_complex = text[at] == PAIR
+    character = text[at + is_complex]
+    plain = character != 0 and text[at + is_complex + 1] == 0 and (at == 0 or character != LONG)
+    found.format = learned.by_character[character] | COMPLEX * is_complex if plain else 0
+    found.address = buffer.address
+    found.ndim, found.shape, found.strides = buffer.ndim[0], buffer.shape, buffer.strides
+    py.release_buffer(buffer.here)
+    return FINE
+
+
+@jitable
+def _describe_tensor(value: int, function: int, found: Description) -> int:
+    tensor, learned = _new_tensor(), _types_at(_types_address())
+    if call(function, (value, tensor.here)) & 0xFFFF_FFFF != 0:
+        return reject_if_raised(_refusals())
+    size = tensor.kind_and_bits[1] >> 3
+    found.format = learned.by_kind_and_size[32 * tensor.kind_and_bits[0] + size]
+    found.address, found.writable = tensor.address + tensor.offset, WITH_NOTICE
+    if tensor.device[0] != ON_CPU or tensor.lanes[0] != 1 or tensor.address == 0:
+        return REJECTED
+    ndim, status = tensor.ndim[0], FINE
+    if ndim > MOST_AXES or (ndim > 0 and tensor.strides == 0):
+        return REJECTED
+    found.ndim, found.shape, found.strides = ndim, found[1].here, found[1].here + 8 * ndim
+    for k in range(ndim):  # the tensor may free its own, and counts its strides in elements
+        words_at(found.shape)[k] = words_at(tensor.shape)[k]
+        words_at(found.strides)[k] = words_at(tensor.strides)[k] * size
+    # DLPack does not say that torch has put off a negation or a conjugation.
+    tensor.address = value
+    for test in range(1 + (found.format & COMPLEX != 0)):
+        answer = py.call_method(_is_conj() if test else _is_neg(), tensor.here, 1, 0)
+        if answer == 0:
+            return FAILED
+        status = status if answer == py.false() else REJECTED
+        py.release(answer)
+    return status
+
+
+def _describe_other(value: int, address: int, held: int) -> int:
+    found, learned = description_at(address), _types_at(_types_address())
+    for place in range(learned.count):
+        if learned.types[place] != py.type_of(value):
+            continue
+        protocol, detail = learned.protocols[place], learned.details[place]
+        if protocol == BUFFER:
+            return _describe_buffer(value, found, held)
+        if protocol == DLPACK:
+            return _describe_tensor(value, detail, found)
+        if protocol == ARRAY:
+            _describe_array(value, found)
+        elif protocol == SCALAR:
+            found.address, found.format, found.ndim = value + py.HEAD, detail, 0
+        else:
+            unpack_description(py.bytes_of(value), found)
+        return FINE
+    return REJECTED
+
+
+_other = lazily(_describe_other)
+
+
+@jitable
+def describe(value: int, found: Description, held: int) -> int:
+    """Fill `found` from the object at `value`, and give a status. `held` must outlive the step."""
+    found.on_host, found.trusted, found.writable = 1, 0, 0
+    if py.type_of(value) == py.ndarray_type():
+        _describe_array(value, found)
+        return FINE
+    return call_lazy(_other(), (value, found.here, held))

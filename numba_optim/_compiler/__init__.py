@@ -1,0 +1,1 @@
+"""All that leans on the insides of Numba, llvmlite and CPython. It knows nothing of optimizers."""

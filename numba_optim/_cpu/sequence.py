@@ -1,0 +1,249 @@
+"""A bound step on the CPU: its loops over adjacent elements, and the order in which they run.
+
+The whole step is one compiled call, so no signal handler can run inside it.
+"""
+
+import ctypes
+import functools
+from collections.abc import Callable
+from typing import Annotated
+
+from numba import float64, prange, types
+
+from .._compiler import lanes, machine_code
+from .._compiler.jit import divide, jitable, least
+from .._compiler.machine_code import Lazy, call, free, immortal, lazily, malloc, symbol
+from .._compiler.memory import LINE, At, VectorSpec, comparer, prefetcher
+from .._compiler.records import Record, accessor, doubles_at, record, words_at
+from .._kernels.decide import make_decide, sum_groups, sum_rows
+from .._kernels.operands import NUMBER, OUTPUTS, PACKED
+from .._kernels.scalars import STRIDED, Rule
+from .._kernels.table import FORMAT_WORDS, GROUP_NORMS, NORM, NOTHING, Row, all_of, row_at, table_at
+from .._kernels.update import make_measure, make_row_constants, make_update
+from .._kernels.variant import Variant
+from .tiles import SCRATCH_BYTES, make_walk
+
+VECTOR_BITS = 512  # LLVM splits it where registers are narrower, which unrolls the loop
+# Prefetching gains about 15% on arrays that come from main memory, and loses as much in a cache.
+PREFETCH_BYTES, PREFETCH_FROM = 1536, 2**21
+KEY_WORDS = FORMAT_WORDS + 1  # a row starts with its formats and its features
+
+# (table, row, the operands' addresses, start, stop, the address of a partial sum)
+Kernel = Callable[[int, int, int, int, int, int], int]
+
+
+def spec_for(variant: Variant) -> VectorSpec:
+    parts, half = variant.parts, machine_code.has_float16()
+    # Packing is a long chain of operations that wait for each other, so more run side by side.
+    bits = 2 * VECTOR_BITS if variant.formats[PACKED] else VECTOR_BITS
+    elements = bits // variant.real.bitwidth // parts
+    return VectorSpec(elements, parts, masked=True, aligned=False, native_float16=half)
+
+
+def update_source(variant: Variant) -> Kernel:
+    spec = spec_for(variant)
+    update, constants_of = make_update(variant, spec), make_row_constants(variant)
+    width, cache_lines = spec.elements, []
+    for operand, stored in enumerate(variant.formats):
+        if stored and not stored.uniform and operand != NUMBER:
+            offsets = range(PREFETCH_BYTES, PREFETCH_BYTES + width * stored.item_size, LINE)
+            cache_lines += [(operand, stored.item_size, offset) for offset in offsets]
+    look_ahead = prefetcher(cache_lines)
+
+    def update_range(table: int, row: int, operands: int, index: int, stop: int, _: int) -> int:
+        constants = constants_of(table_at(table), row_at(row))
+        addresses = all_of(words_at(operands))
+        large, flushing = table_at(table).elements >= PREFETCH_FROM, False
+        while index + width <= stop:
+            if large:
+                look_ahead(addresses, index)
+            flushing = update(At(addresses, index, width), constants, flushing)
+            index += width
+        if index < stop:
+            update(At(addresses, index, stop - index), constants, True)
+        return 0
+
+    return update_range
+
+
+def measure_source(variant: Variant, norm: bool) -> Kernel:
+    spec = spec_for(variant)
+    measure, width = make_measure(variant, spec, norm), spec.elements
+    no_squares = lanes.zeros(float64, spec.width)
+
+    def measure_range(table: int, row: int, operands: int, index: int, stop: int, to: int) -> int:
+        unscale, addresses = 1.0 / table_at(table).grad_scale, all_of(words_at(operands))
+        squares = no_squares()
+        while index + width <= stop:
+            squares = squares + measure(At(addresses, index, width), unscale)
+            index += width
+        if index < stop:
+            squares = squares + measure(At(addresses, index, stop - index), unscale)
+        doubles_at(to)[0] += lanes.lane_sum(squares)
+        return 0
+
+    return measure_range
+
+
+@functools.cache
+def _compiled(source: Callable[..., Kernel], *settings: object) -> int:
+    return machine_code.c_function(source(*settings), settings)
+
+
+@record
+class Entry(Record):
+    """The kernels for rows that start with `key`."""
+
+    key: Annotated[list[int], ctypes.c_int64 * KEY_WORDS]
+    # By `Table.measure`, with the update in the place of NOTHING. 0 until one is needed.
+    functions: Annotated[list[int], ctypes.c_int64 * (GROUP_NORMS + 1)]
+    following: int
+
+
+entry_at, _same_key = accessor(Entry), comparer(KEY_WORDS)
+_entries: dict[bytes, Entry] = {}
+_newest = immortal(ctypes.c_int64(0))
+_first_entry = symbol("kernels", ctypes.addressof(_newest), read=True)
+
+
+def compile_row(row: Row, measure: int) -> None:
+    """Compile what `find_kernels` has missed. The caller holds the compiler's lock."""
+    key, variant = ctypes.string_at(row.here, 8 * KEY_WORDS), Variant.of_row(row)
+    entry = _entries.setdefault(key, Entry.from_buffer_copy(key.ljust(ctypes.sizeof(Entry), b"\0")))
+    # The tiles make a strided row's elements adjacent, but not their numbers.
+    adjacent = variant._replace(features=variant.features & ~STRIDED)
+    updated, measured = variant if variant.formats[NUMBER] else adjacent, adjacent.for_measuring()
+    entry.functions[NOTHING] = _compiled(update_source, updated)
+    if measure != NOTHING:
+        entry.functions[measure] = _compiled(measure_source, measured, measure >= NORM)
+    if entry.following == 0:  # it is not yet listed
+        entry.following, _newest.value = _newest.value or -1, immortal(entry).here
+
+
+@jitable
+def find_kernels(row: Row, measure: int) -> bool:
+    """Point the row to its kernels, if they have been compiled."""
+    if row.kernels == 0 or not _same_key(entry_at(row.kernels), row):
+        address = _first_entry()
+        while address > 0 and not _same_key(entry_at(address), row):
+            address = entry_at(address).following
+        if address <= 0:
+            return False
+        row.kernels = address
+    return entry_at(row.kernels).functions[measure] != 0
+
+
+RELEASES_GIL = 2**15  # elements; for less, getting the GIL back could take longer than the step
+# What `run` reports, besides a negative token. Nothing has been written unless it is DONE.
+DONE, STALE, LARGE, NO_MEMORY, UNLINKED = range(5)  # the last plus a row that lacks its kernel
+# What `run` may be told to leave out.
+NO_MEASURE, NO_APPLY = 1, 2
+
+
+@jitable
+def _by_address(kernel: int, arguments: tuple[int, ...]) -> None:
+    call(kernel, arguments)
+
+
+_walk_by_address = make_walk(_by_address)
+
+
+def _walk(table: int, row: int, kernel: int, start: int, stop: int, partial: int, room: int) -> int:
+    _walk_by_address(kernel, table_at(table), row_at(row), start, stop, partial, room)
+    return 0
+
+
+def _add_up(table: int) -> int:
+    sum_rows(table_at(table), 0, 1)
+    sum_groups(table_at(table), 0, 1)
+    return 0
+
+
+_walker, _adder = lazily(_walk), lazily(_add_up)
+
+
+@functools.cache
+def decider(rule: Rule) -> Lazy:
+    decide = make_decide(rule)
+
+    def decide_step(address: int) -> int:
+        table = table_at(address)
+        decide(table, table.grad_scale, table.found_inf != 0, 0, 1)
+        return 0
+
+    return Lazy(decide_step, rule)
+
+
+@jitable
+def _boundary(row: Row, place: int) -> int:
+    """The first boundary of a chunk at or after a place, which may lie outside the row."""
+    if place <= 0 or place >= row.size:
+        return row.size if place > 0 else 0
+    return least(divide(place + row.chunk - 1, row.chunk)[0] * row.chunk, row.size)
+
+
+def _share(address: int, measure: int, part: int, parts: int, scratch: int) -> int:
+    """Do one of `parts` equal shares of a pass: of the update if `measure` is NOTHING."""
+    table = table_at(address)
+    low, high = 0, table.elements
+    if parts > 1:
+        low, high = divide(high * part, parts)[0], divide(high * (part + 1), parts)[0]
+    row, skipped = table.rows, measure == NOTHING and table.decision.skipped != 0
+    while high > 0:
+        start, stop = _boundary(row, low), _boundary(row, high)
+        while start < stop and not (skipped and row.used & OUTPUTS == 0):
+            kernel, end, partial = entry_at(row.kernels).functions[measure], stop, 0
+            if measure != NOTHING:
+                chunk = row.partials[divide(start, row.chunk)[0]]
+                end, partial, chunk.squares = least(start + row.chunk, stop), chunk.here, 0.0
+            if row.axis_count == 0:
+                call(kernel, (address, row.here, row.addresses.here, start, end, partial))  # type: ignore[attr-defined]
+            else:
+                room = scratch + part * SCRATCH_BYTES
+                call(_walker(), (address, row.here, kernel, start, end, partial, room))
+            start = end
+        row, low, high = row[1], low - row.size, high - row.size
+    return 0
+
+
+_sharer = lazily(_share)
+
+
+def _run(address: int, version: int, parts: int, omit: int) -> int:
+    """With `parts` of 0 the caller holds the GIL, and a large step is declined."""
+    table, share = table_at(address), _sharer()
+    if table.version != version:
+        return STALE
+    if parts == 0 and table.elements >= RELEASES_GIL:
+        return LARGE
+    decide_step, add_up = words_at(table.decide)[0], _adder() if table.measure != NOTHING else 0
+    missing = least(least(share, decide_step), add_up)
+    index, strided = 0, False
+    while index < table.row_count:
+        row = table.rows[index]
+        if row.size > 0 and not find_kernels(row, table.measure):
+            return UNLINKED + index
+        if row.size > 0 and row.axis_count != 0:
+            missing, strided = least(missing, _walker()), True
+        index += 1
+    if missing < 0:
+        return missing
+    parts, measure = parts + (parts == 0), table.measure
+    scratch = malloc(parts * SCRATCH_BYTES) if strided else 0
+    if strided and scratch == 0:
+        return NO_MEMORY
+    if measure != NOTHING and omit & NO_MEASURE == 0:
+        for part in prange(parts):
+            call(share, (address, measure, types.int64(part), parts, scratch))
+        call(add_up, (address,))
+    if omit & NO_APPLY == 0:
+        call(decide_step, (address,))
+        for part in prange(parts):
+            call(share, (address, 0, types.int64(part), parts, scratch))
+    if strided:
+        free(scratch)
+    return DONE
+
+
+# Both builds call the same machine code for each range.
+serial, threaded = Lazy(_run), Lazy(_run, parallel=True)

@@ -1,0 +1,158 @@
+"""What a step sends to the device: the table, the launches that serve it, and any NumPy arrays."""
+
+import ctypes
+from typing import NamedTuple
+
+import numpy as np
+
+from .._bind.plan import Plan
+from .._inputs.arrays import Array, array_at, host_view
+from .._kernels.formats import format_from_code
+from .._kernels.operands import COUNT
+from .._kernels.table import FORMAT_WORDS, NORM, NOTHING, Axis, Row, Table
+from .._kernels.variant import Variant
+from .kernels import LaunchRow, decide_source, measure_source, update_source
+from .runtime import Device, Launch
+
+ROW_WORDS, LAUNCH_ROW_WORDS = (ctypes.sizeof(kind) // 8 for kind in (Row, LaunchRow))
+_HEAD = "size", "chunk", "on_host", "compact"
+SIZE, CHUNK, ON_HOST, COMPACT = (getattr(Row, field).offset // 8 for field in _HEAD)
+
+
+class DeviceTable:
+    """The device holds a list of the launches' members, and after it the table.
+
+    `image` is what it should hold of the part that the host writes, and `sent` what it does.
+    """
+
+    def __init__(self, device: Device, plan: Plan) -> None:
+        self._device, self._plan = device, plan
+        rows, self._start = plan.table.row_count, LAUNCH_ROW_WORDS * plan.table.row_count
+        self._host = np.frombuffer(memoryview(plan.memory), np.int64, plan.host_bytes // 8)
+        first_row = (plan.table.rows.here - plan.address) // 8
+        # Only these first words of the rows bear on the launches.
+        self._heads = self._host[first_row:][: rows * ROW_WORDS].reshape(rows, -1)[:, : COMPACT + 1]
+        self.image = np.zeros(self._start + self._host.size, np.int64)
+        self.sent = np.full_like(self.image, -(2**63))
+        self.images = host_view(self.image).address, host_view(self.sent).address
+        self.table = Table.from_buffer(self.image.data, 8 * self._start)
+        self.memory = device.allocate(8 * self._start + len(plan.memory))
+        self.address = self.memory.address + 8 * self._start
+        self.decision_address = self.address + plan.decision.here - plan.address
+        self.launches: list[Launch] = []
+        self.staged: list[int] = []  # the slots of the rows that have something on the host
+        self._launches_are_for: object = None
+
+    def refresh(self) -> None:
+        """Take in the table as it has been bound."""
+        self.image[self._start + 1 :] = self._host[1:]  # without the ticket, which always differs
+        key = self._heads.tobytes(), self.table.measure
+        if key != self._launches_are_for:
+            self._launches_are_for = None
+            self._plan_launches()
+            self._launches_are_for = key
+
+    def changed(self) -> slice:
+        """The words of `image` that must be sent."""
+        differences = (self.image != self.sent).tobytes()
+        return slice(max(differences.find(1), 0), differences.rfind(1) + 1)
+
+    def _plan_launches(self) -> None:
+        device, heads, measure = self._device, self._heads, self.table.measure
+        slots = np.flatnonzero(heads[:, SIZE])
+        self.staged = slots[(heads[slots, ON_HOST] | heads[slots, COMPACT]) != 0].tolist()
+        launch_rows = self.image[: self._start].reshape(-1, LAUNCH_ROW_WORDS)
+        measures, updates, first = [], [], 0
+        while slots.size:
+            keys = heads[slots, : FORMAT_WORDS + 1]
+            alike = (keys == keys[0]).all(axis=1)
+            batch, slots = slots[alike], slots[~alike]
+            chunks = -(-heads[batch, SIZE] // heads[batch, CHUNK])
+            launch_rows[first : first + batch.size] = np.stack([batch, chunks.cumsum() - chunks], 1)
+            arguments = self.address, self.memory.address + 8 * LAUNCH_ROW_WORDS * first, batch.size
+            variant, blocks = Variant.of_row(self.table.rows[int(batch[0])]), int(chunks.sum())
+            if measure != NOTHING:
+                kernel = device.kernel(measure_source, variant.for_measuring(), measure >= NORM)
+                measures.append(Launch(device, kernel, blocks, *arguments))
+            kernel = device.kernel(update_source, variant)
+            updates.append(Launch(device, kernel, blocks, *arguments))
+            first += batch.size
+        decide = device.kernel(decide_source, self._plan.rule, measure != NOTHING)
+        self.launches = [*measures, Launch(device, decide, 1, self.address), *updates]
+
+
+POSITIONS = COUNT  # stands for the positions of sparse rows, which travel like an operand
+I64 = np.dtype(np.int64)
+
+
+class StagedArray(NamedTuple):
+    slot: int
+    operand: int
+    source: Array  # with the axes that the kernel walks, outermost first
+    part: tuple[slice | Array, ...]  # what travels
+    shape: tuple[int, ...]
+    written: bool
+
+    @property
+    def size(self) -> int:
+        return -(-int(np.prod(self.shape)) * self.source.itemsize // 64) * 64
+
+    def inside(self, block: Array, offset: int) -> Array:
+        return np.ndarray(self.shape, self.source.dtype, block, offset)
+
+
+def _axes(row: Row) -> list[Axis]:
+    return [row.axes[depth] for depth in reversed(range(row.axis_count))]
+
+
+def _staged_arrays(slot: int, row: Row) -> list[StagedArray]:
+    axes = _axes(row)
+    listed = {k: array_at(a.indices, [a.extent], [8], I64) for k, a in enumerate(axes) if a.indices}
+    arrays = [StagedArray(slot, POSITIONS, each, (), each.shape, False) for each in listed.values()]
+    for operand in (k for k in range(COUNT) if row.on_host >> k & 1):
+        size, written = format_from_code(row.formats[operand]).item_size, row.stored >> operand & 1
+        bits = np.dtype("c16" if size == 16 else f"u{size}")
+        shape = [axis.extent for axis in axes] or [row.size]
+        strides = [axis.strides[operand] for axis in axes] or [size]
+        whole, index = shape.copy(), [slice(None)] * len(shape)
+        for depth in () if row.compact >> operand & 1 else listed:
+            whole[depth], index[depth] = row.layout.length, listed[depth]  # type: ignore[call-overload]
+        source = array_at((row.origins if axes else row.addresses)[operand], whole, strides, bits)
+        arrays.append(StagedArray(slot, operand, source, tuple(index), tuple(shape), bool(written)))
+    return arrays
+
+
+class Staging:
+    """The layout of the block: first `returning` bytes that the step writes, then the rest."""
+
+    def __init__(self, rows: Row, slots: list[int]) -> None:
+        arrays = [array for slot in slots for array in _staged_arrays(slot, rows[slot])]
+        self._placed: list[tuple[StagedArray, int]] = []
+        self.size = self.returning = 0
+        for array in sorted(arrays, key=lambda array: not array.written):
+            self._placed.append((array, self.size))
+            self.size += array.size
+            self.returning = self.size if array.written else self.returning
+
+    def redirect(self, rows: Row, block: int) -> None:
+        """Point a copy of the rows to the block on the device."""
+        for array, offset in self._placed:
+            row, operand, stride = rows[array.slot], array.operand, array.source.itemsize
+            axes = _axes(row)[::-1]
+            if operand == POSITIONS:
+                next(axis for axis in axes if axis.indices).indices = block + offset
+                row.layout.indices = 0  # a host address that would only be sent for nothing
+                continue
+            row.addresses[operand] = row.origins[operand] = block + offset
+            row.compact |= 1 << operand
+            for axis in axes:
+                axis.strides[operand], stride = stride, stride * axis.extent
+
+    def pack(self, block: Array) -> None:
+        for array, offset in self._placed:
+            array.inside(block, offset)[...] = array.source[array.part]
+
+    def unpack(self, block: Array) -> None:
+        for array, offset in self._placed:
+            if array.written:
+                array.source[array.part] = array.inside(block, offset)

@@ -1,0 +1,144 @@
+"""Steps in flight, and what must be kept for them until the device has passed them."""
+
+import math
+import threading
+from collections import deque
+from typing import Any
+
+from .._bind.plan import OnInf
+from .._inputs.arrays import Array, host_view
+from .._kernels.table import Decision
+from .._result import Outcome
+from .runtime import NOT_READY, Device, Resource, Vendor
+
+SMALLEST_SLAB, LARGEST_SLAB = 2**16, 2**24
+MOST_PINNED_BYTES = 2**28  # past this, a step waits rather than pin more memory
+
+
+def export(array: Any, stream: int, vendor: Vendor) -> object:
+    """Order `stream` after the array's pending work. Its memory stays while the result does."""
+    return array.__dlpack__(stream=stream or vendor.default_stream)
+
+
+class Slab:
+    """Pinned memory that flights take in turn. Allocating it is slow, and may stall the device."""
+
+    def __init__(self, memory: Array) -> None:
+        self.memory, self.address = memory, host_view(memory).address
+        self.used = self.users = 0
+
+
+class PendingStep:
+    """One step that the device may not have reached yet."""
+
+    def __init__(self, event: Resource, slab: Slab, size: int) -> None:
+        self.event, self.slab, self.address = event, slab, slab.address + slab.used
+        self.pinned = slab.memory[slab.used : slab.used + size]
+        self.result: PendingResult | None = None
+        self.exports: list[object] = []
+
+
+class PendingResult:
+    """The outcome of a step that the device decides. Calling it waits for that step."""
+
+    def __init__(self, queue: "Queue", pending: PendingStep, norm: bool, on_inf: OnInf) -> None:
+        self._waiting: tuple[Queue, PendingStep] | None = queue, pending
+        self._norm, self._on_inf = norm, on_inf
+        self._outcome: Outcome = (False, None)
+
+    def __call__(self) -> Outcome:
+        if waiting := self._waiting:
+            queue, pending = waiting
+            with queue.lock:
+                if self._waiting:  # else another thread has seen it land
+                    queue.wait(pending)
+        return self._outcome
+
+    def collect(self, decision: Decision) -> None:
+        self._outcome = bool(decision.skipped), decision.norm if self._norm else None
+        self._waiting = None
+        if self._norm and self._on_inf and not math.isfinite(decision.norm):
+            self._on_inf()
+
+
+class Queue:
+    """Flights in the order of their steps. Results may be read on any thread, hence the lock."""
+
+    def __init__(self, device: Device) -> None:
+        self._device, self._vendor = device, device.vendor
+        self.lock = threading.RLock()
+        self.latest = device.event()  # recorded after every step
+        self.idle = True  # whether the last step is known to be done
+        self._pending: deque[PendingStep] = deque()
+        self._slabs: deque[Slab] = deque()  # the last is in use
+        self._events: list[Resource] = []
+
+    def _retire_first(self) -> None:
+        pending = self._pending[0]
+        result, pending.result = pending.result, None
+        try:
+            if result:
+                result.collect(Decision.from_buffer_copy(pending.pinned.data))
+        finally:
+            if self._pending and self._pending[0] is pending:  # unless a signal handler has done it
+                self._pending.popleft()
+                pending.slab.users -= 1
+                pending.exports.clear()
+                self._events.append(pending.event)
+
+    def retire_finished(self) -> None:
+        steps, attempt = self._pending, self._vendor.attempt
+        while steps and (status := attempt("query", steps[0].event.handle)) != NOT_READY:
+            self._vendor.check(status, "an earlier step")
+            self._retire_first()
+
+    def begin_step(self, size: int) -> PendingStep:
+        """A flight with so much pinned memory, which starts with the step's verdict."""
+        size += -size % 64
+        slabs = self._slabs
+        if slabs and slabs[-1].users == 0:
+            slabs[-1].used = 0
+        if not slabs or slabs[-1].used + size > slabs[-1].memory.size:
+            self._next_slab(size)
+        event = self._events.pop() if self._events else self._device.event()
+        pending = PendingStep(event, slabs[-1], size)
+        pending.slab.used += size
+        pending.slab.users += 1
+        self._pending.append(pending)
+        return pending
+
+    def _next_slab(self, size: int) -> None:
+        slabs = self._slabs
+        if len(slabs) > 1 and sum(slab.memory.size for slab in slabs) > MOST_PINNED_BYTES:
+            while slabs[0].users and self._pending:
+                self.wait(self._pending[0])
+        if slabs and slabs[0].users == 0 and slabs[0].memory.size >= size:
+            slabs[0].used = 0
+            slabs.rotate(-1)
+            return
+        grown = min(2 * slabs[-1].memory.size, LARGEST_SLAB) if slabs else SMALLEST_SLAB
+        if slabs and slabs[0].users == 0 and not self._pending:  # freeing it costs no wait now
+            slabs.popleft()
+        slabs.append(Slab(self._device.pinned(max(grown, size + size // 8))))
+
+    def wait(self, last: PendingStep | None = None) -> None:
+        """Until a flight has landed, by default until every step has."""
+        with self.lock:
+            self._vendor.refuse_fork()
+            self._vendor.call("wait_for_event", (last.event if last else self.latest).handle)
+            self.idle |= last is None
+            while self._pending and (last is None or last in self._pending):
+                self._retire_first()
+
+    def stream_for_readers(self) -> int | None:
+        """What the array interface must say for a reader to find the last step done.
+
+        It is never the step's own stream, which the user may have destroyed since.
+        """
+        vendor = self._vendor
+        if not self.idle and vendor.default_stream:
+            with vendor.current(self._device.context):
+                vendor.call("order_after", 0, self.latest.handle, 0)
+        elif not self.idle:
+            self.wait()
+        return vendor.default_stream or None

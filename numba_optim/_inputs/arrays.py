@@ -1,0 +1,272 @@
+"""One description for NumPy arrays, torch tensors and device arrays."""
+
+import functools
+import math
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._compiler.cpython import data_address
+from .._compiler.process import reraise_from_handler
+from .._kernels.formats import COMPLEX_PARTS, FLOATS, DType, dtype_named, is_floating
+
+Array = NDArray[Any]
+Shape = tuple[int, ...]
+
+
+class View(NamedTuple):
+    """Where an array's elements are. `owner` keeps them there, and is the ndarray on the host."""
+
+    address: int
+    shape: Shape
+    strides: Shape
+    dtype: DType
+    owner: Any
+    on_device: bool = False
+    stream: int | None = 0  # None if only DLPack can order its work, as for JAX
+    writable: bool = True
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def extent(self) -> tuple[int, int]:
+        """The first address, and the one after the last."""
+        if 0 in self.shape:
+            return self.address, self.address
+        low, high = self.address, self.address + self.dtype.itemsize
+        for length, stride in zip(self.shape, self.strides, strict=True):
+            if stride < 0:
+                low += (length - 1) * stride
+            else:
+                high += (length - 1) * stride
+        return low, high
+
+    @property
+    def place(self) -> tuple[int, Shape, Shape, DType]:
+        """What must stay the same while a step relies on the array."""
+        return self.address, self.shape, self.strides, self.dtype
+
+    def same_elements(self, other: "View") -> bool:
+        steps = zip(self.shape, self.strides, other.strides, strict=False)
+        alike = self.address == other.address and self.shape == other.shape
+        return alike and self.dtype == other.dtype and all(n == 1 or a == b for n, a, b in steps)
+
+    def offsets(self) -> Array:
+        """Of every element from the first, in bytes and in C order."""
+        axes = (np.arange(n) * stride for n, stride in zip(self.shape, self.strides, strict=True))
+        return np.ravel(functools.reduce(np.add.outer, axes, np.zeros((), np.int64)))
+
+    def part(self, offset: int, shape: Shape, strides: Shape, dtype: DType) -> "View":
+        """An array inside this contiguous one."""
+        owner = self.owner
+        if not self.on_device:
+            owner = np.ndarray(shape, dtype, owner, offset, strides)
+        return View(self.address + offset, shape, strides, dtype, owner, self.on_device)
+
+
+def dense_strides(shape: Shape, itemsize: int, like: Shape | None = None) -> Shape:
+    """Strides without gaps: in C order, or with the axes in the order of the strides `like`."""
+    axes = list(range(len(shape)))[::-1]
+    if like is not None:
+        axes.sort(key=lambda axis: abs(like[axis]))
+    strides = [0] * len(shape)
+    for axis in axes:
+        strides[axis] = itemsize
+        itemsize *= max(shape[axis], 1)
+    return tuple(strides)
+
+
+def host_view(array: Array) -> View:
+    address, writable = data_address(array), array.flags.writeable
+    return View(address, array.shape, array.strides, array.dtype, array, writable=writable)
+
+
+def array_at(address: int, shape: list[int], strides: list[int], dtype: DType) -> Array:
+    """An array over memory that something else keeps alive."""
+    interface = {"version": 3, "data": (address, False), "typestr": dtype.str}
+    interface.update(shape=tuple(shape), strides=tuple(strides))
+    return np.asarray(types.SimpleNamespace(__array_interface__=interface))
+
+
+def view_of(array: object, what: str) -> View | None:
+    """Describe a NumPy or device array. Anything else gives None."""
+    if isinstance(array, np.ndarray):
+        return host_view(array)
+    try:
+        interface = getattr(array, "__cuda_array_interface__", None)
+    except (RuntimeError, TypeError, KeyError) as error:  # torch has no name for float8
+        reraise_from_handler(error)
+        raise TypeError(
+            f"{what} does not expose its device memory, or its dtype: {error}"
+        ) from error
+    if interface is None and type(array).__module__.partition(".")[0] == "cupy":
+        raise TypeError(
+            f"{what} is a CuPy array with no __cuda_array_interface__, as on ROCm before CuPy 14; "
+            "upgrade CuPy"
+        )
+    if interface is None:
+        return None
+    if interface.get("mask") is not None:
+        raise TypeError(f"{what} is a masked device array; pass its data instead")
+    dtype = np.dtype(interface["typestr"])
+    # The interface has no name for bfloat16. Most say "<V2", and torch 2.6 says float16's "<f2".
+    if (dtype.kind, dtype.itemsize) == ("V", 2) or is_bfloat16(array):
+        dtype = dtype_named("bfloat16")
+    shape = tuple(interface["shape"])
+    strides = tuple(interface.get("strides") or dense_strides(shape, dtype.itemsize))
+    address, read_only = interface["data"]
+    stream: int | None = interface.get("stream") or current_stream(array)
+    if stream == 1:  # the interface's name for the default stream
+        stream = 0
+    if "stream" not in interface and hasattr(array, "__dlpack__") and not is_tensor(array):
+        stream = None
+    return View(address or 0, shape, strides, dtype, array, True, stream, not read_only)
+
+
+def has_mask(array: object) -> bool:
+    """Whether it is a masked array: NumPy's, or one that follows it as astropy's does."""
+    return isinstance(array, np.ndarray) and hasattr(array, "mask")
+
+
+def hides_elements(given: object, depth: int = 0) -> bool:
+    """Whether `np.asarray` would drop a mask, be it from inside a list."""
+    if isinstance(given, list | tuple):
+        plain = depth > 64 or set(map(type, given)) <= {float, int}
+        return not plain and any(hides_elements(item, depth + 1) for item in given)
+    return has_mask(given) and bool(np.any(given.mask))  # type: ignore[attr-defined]
+
+
+def writable_view(array: object, what: str, written: bool = True) -> View:
+    """Describe an array that is to be updated in place, or say why it cannot be."""
+    if is_lazy_tensor(array):
+        raise TypeError(
+            f"{what} is a lazily conjugated or negated tensor, whose memory holds other values; "
+            "make it with .resolve_conj().resolve_neg()"
+        )
+    try:
+        view = view_of(tensor_values(array) if is_tensor(array) else array, what)
+    except (TypeError, RuntimeError) as error:
+        reraise_from_handler(error)
+        raise TypeError(f"{what} cannot be updated in place: {error}") from error
+    if view is None:
+        raise TypeError(
+            f"{what} is a {type(array).__name__}, not an array that can be updated in place; "
+            + _way_to_share(array)
+        )
+    if has_mask(array):
+        raise TypeError(f"{what} is a masked array, whose mask would be ignored; pass its .data")
+    if not is_floating(view.dtype):
+        raise TypeError(
+            f"{what} has dtype {view.dtype}; convert it to one of "
+            f"{', '.join((*FLOATS, *COMPLEX_PARTS))}"
+        )
+    if written and not view.writable:
+        raise ValueError(f"{what} is read-only; pass a writable copy")
+    return view
+
+
+def _way_to_share(value: object) -> str:
+    """Advice that leaves the user's object and the optimizer on the same memory."""
+    for attribute in ("magnitude", "data", "values"):  # pint, xarray and pandas
+        inner = getattr(value, attribute, None)
+        if isinstance(inner, np.ndarray) and inner.flags.writeable:
+            return f"pass its .{attribute}, which shares its memory"
+    if isinstance(value, Iterator):
+        return "pass a list or a dict, such as dict(model.named_parameters())"
+    if isinstance(value, memoryview) or hasattr(value, "buffer_info"):
+        return "pass np.asarray(value), which shares its memory"
+    return "make it a NumPy array with np.array(value), and use that array in your model too"
+
+
+Download = Callable[[View], Array] | None  # None if device arrays are not welcome
+
+
+def as_view(given: object, what: str, download: Download) -> View:
+    """Describe an array that is only read."""
+    if isinstance(given, View):
+        return given
+    if hides_elements(given):
+        raise ValueError(
+            f"{what} has masked elements, whose values would be used; pass its .filled(0)"
+        )
+    try:
+        value = tensor_values(given) if is_tensor(given) else given
+        view = view_of(value, what) if download else None
+        return view if view is not None and view.on_device else host_view(np.asarray(value))
+    except ValueError as error:
+        reraise_from_handler(error)
+        raise ValueError(f"{what} is not a rectangular array: {error}") from error
+    except (TypeError, RuntimeError) as error:
+        reraise_from_handler(error)
+        raise TypeError(
+            f"{what}, a {type(given).__name__}, cannot be read as an array: {error}"
+        ) from error
+
+
+def values_of(given: object, what: str) -> Array:
+    """The numbers in anything that `np.asarray` takes, or in a tensor, on the host."""
+    tensor: Any = given
+    values: Array = as_view(tensor.cpu() if is_tensor(given) else given, what, None).owner
+    if not np.can_cast(values.dtype, np.clongdouble, "same_kind") and not is_floating(values.dtype):
+        raise TypeError(
+            f"{what} is a {type(given).__name__}; it must be a NumPy array, or like one"
+        )
+    return values
+
+
+def on_host(view: View, download: Download) -> Array:
+    array: Array = download(view) if download and view.on_device else view.owner
+    return array
+
+
+# What the standard protocols do not say about a torch tensor. Nothing here imports torch.
+
+
+def is_tensor_type(kind: type) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and issubclass(kind, torch.Tensor)
+
+
+def is_tensor(value: object) -> bool:
+    return is_tensor_type(type(value))
+
+
+def current_stream(array: Any) -> int:
+    """A tensor names no stream: its work is on torch's current one."""
+    if not is_tensor(array):
+        return 0
+    return int(sys.modules["torch"].cuda.current_stream(array.device).cuda_stream)
+
+
+def is_bfloat16(value: Any) -> bool:
+    return is_tensor(value) and value.dtype == sys.modules["torch"].bfloat16
+
+
+def is_lazy_tensor(value: Any) -> bool:
+    return is_tensor(value) and bool(value.is_conj() or value.is_neg())
+
+
+def tensor_values(tensor: Any) -> Any:
+    """A NumPy array, or a tensor on a GPU, whose memory holds the values that the tensor shows."""
+    tensor = tensor.detach().resolve_conj().resolve_neg()
+    if tensor.is_cuda:
+        return tensor
+    if is_bfloat16(tensor):
+        return tensor.view(sys.modules["torch"].int16).numpy().view(dtype_named("bfloat16"))
+    return tensor.numpy()
+
+
+def tell_autograd(written: list[Any]) -> None:
+    sys.modules["torch"].autograd.graph.increment_version(written)
+
+
+def tensor_like(tensor: Any, values: Any) -> Any:
+    """A new tensor of the same dtype, on the same device."""
+    exact = values.astype("float32") if values.itemsize == 2 else values
+    return tensor.detach().new_tensor(exact)

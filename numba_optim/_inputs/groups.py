@@ -1,0 +1,234 @@
+"""Who is in which group: from `groups=`, or from options that are given by name."""
+
+import bisect
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+import numpy as np
+
+from .._errors import warn
+from .._kernels import operands, scalars
+from .options import OPTIONS, SETTINGS, STRUCTURAL, parse
+from .parameters import Parameters
+from .trees import outline
+from .values import non_negative, plain
+
+
+class Finder:
+    """Finds the names that a pattern matches, without trying it on them all."""
+
+    def __init__(self, parameters: Parameters) -> None:
+        self._parameters = parameters
+
+    @functools.cached_property
+    def _sorted(self) -> list[str]:
+        return sorted({*self._parameters.names, *self._parameters.aliases})
+
+    @functools.cached_property
+    def _by_segment(self) -> dict[str, list[str]]:
+        found = defaultdict(list)
+        for name in self._sorted:
+            for segment in set(name.split("/")):
+                found[segment].append(name)
+        return found
+
+    def find(self, pattern: str) -> list[str]:
+        if pattern in self._parameters.index:
+            return [pattern]
+        plain, start = pattern.partition("[")[0], re.split(r"[*?[]", pattern)[0]
+        first, last = (bisect.bisect_left(self._sorted, start + end) for end in ("", "\U0010ffff"))
+        segments = plain.split("/")[: None if plain == pattern else -1]
+        lists = [self._by_segment[each] for each in segments if not {"*", "?"} & set(each)]
+        fewest = min(lists, key=len, default=None)
+        if fewest is None or last - first < len(fewest):
+            fewest = self._sorted[first:last]
+        found = [name for name in fewest if fnmatchcase(name, pattern)]
+        # A pattern means namedtuples' fields only if it matches none of the names themselves.
+        named = [name for name in found if name in self._parameters.index]
+        return named or [self._parameters.aliases[alias] for alias in found]
+
+    def no_match(self, where: str, shown: str) -> ValueError:
+        names = self._parameters.names
+        return ValueError(
+            f"{where} names {shown}, which matches no parameter; the names are "
+            f"{names[:8]}{'...' * (len(names) > 8)}"
+        )
+
+
+def spread_by_name(given: dict[str, Any], parameters: Parameters) -> dict[str, Any]:
+    """The same options, with one group for each combination of those that are dicts."""
+    of_groups = OPTIONS.keys() - SETTINGS
+    dicts = {k: v for k, v in given.items() if isinstance(v, Mapping) and k in of_groups}
+    if not dicts:
+        return given
+    for rival in ("groups", "max_group_norm"):
+        if given.get(rival) is not None:
+            raise ValueError(
+                f"{next(iter(dicts))} is given by name, which makes groups of its own and cannot "
+                f"be combined with {rival}; use groups= for all of them"
+            )
+    finder, own = Finder(parameters), defaultdict[str, dict[str, Any]](dict)
+    for option, values in dicts.items():
+        for pattern, value in values.items():
+            if not (names := finder.find(str(pattern))):
+                raise finder.no_match(option, repr(pattern))
+            for name in names:
+                own[name][option] = value
+    groups: dict[object, dict[str, Any]] = {}
+    for name in filter(own.__contains__, parameters.names):
+        key = tuple((option, _identity(value)) for option, value in own[name].items())
+        groups.setdefault(key, {"params": [], **own[name]})["params"].append(name)
+    return {**{k: v for k, v in given.items() if k not in dicts}, "groups": list(groups.values())}
+
+
+def _identity(value: object) -> object:
+    if isinstance(value, tuple):
+        return tuple(map(_identity, value))
+    return repr(value) if isinstance(value, float | int | str | None) else id(value)
+
+
+def name_members(groups: Any, parameters: Parameters) -> list[dict[str, Any]]:
+    """`groups=` with every member replaced by the names that it stands for."""
+    groups = plain(groups)
+    if not isinstance(groups, list | tuple) or not all(isinstance(g, Mapping) for g in groups):
+        raise TypeError('groups must be a list of dicts, like [{"params": ["b"], "lr": 0.1}]')
+    by_identity = {
+        id(parameters.whole.arrays[slot]): name for name, slot in parameters.index.items()
+    }
+    owner: dict[str, int] = {}
+    named, finder = [], Finder(parameters)
+    for number, group in enumerate(groups):
+        if "params" not in group:
+            raise ValueError(
+                f"groups[{number}] has no 'params'; list its names, patterns or arrays"
+            )
+        names: set[str] = set()
+        if (members := group["params"]) is None:
+            raise finder.no_match(f"groups[{number}]", "None")
+        if isinstance(members, set | frozenset | type({}.keys()) | type({}.values())):
+            members = list(members)
+        for member in (leaf.value for leaf in outline(members).leaves()):
+            if not isinstance(member, str):
+                found = [by_identity[id(member)]] if id(member) in by_identity else []
+            else:
+                found = finder.find(member)
+            if not found:
+                shown = repr(member) if isinstance(member, str) else f"a {type(member).__name__}"
+                raise finder.no_match(f"groups[{number}]", shown)
+            names.update(found)
+        for name in names:
+            if owner.setdefault(name, number) != number:
+                raise ValueError(
+                    f"parameter {name!r} is in groups[{owner[name]}] and groups[{number}]; "
+                    "it can only be in one"
+                )
+        named.append({**group, "params": sorted(names, key=parameters.index.__getitem__)})
+    return named
+
+
+GroupOptions = dict[str, Any]
+
+
+class Groups:
+    """`public` is the user's to edit. `options` is its last valid form, which steps use."""
+
+    def __init__(self, rule: scalars.Rule, given: GroupOptions, parameters: Parameters) -> None:
+        self._parameters, owner, defaults = parameters, rule.name, rule.defaults
+        given = spread_by_name(plain(given), parameters)
+        common = {name: value for name, value in given.items() if name != "groups"}
+        checked = {**defaults, **parse(common, defaults, owner)}
+        self.settings = {name: checked.pop(name) for name in SETTINGS}
+        self.known = tuple(checked)
+        named = name_members([] if given.get("groups") is None else given["groups"], parameters)
+        self.of_parameter = [0] * len(parameters.names)
+        for number, group in enumerate(named, 1):
+            for name in group["params"]:
+                self.of_parameter[parameters.index[name]] = number
+        numbers = zip(parameters.names, self.of_parameter, strict=True)
+        self.options: list[GroupOptions] = []
+        for number, own in enumerate([{"params": [n for n, k in numbers if k == 0]}, *named]):
+            names, label = own.pop("params"), f"groups[{number - 1}]" if number else owner
+            group = {"params": names, **checked, **parse(own, self.known, label)}
+            self.options.append({**group, **self._adapted({**common, **own}, names, label)})
+        self.public: list[GroupOptions] = []
+        self._warned = False
+
+    def _adapted(self, given: GroupOptions, names: list[str], owner: str) -> GroupOptions:
+        """Parse again the options whose meaning depends on the group's members."""
+        parameters, adapted = self._parameters, {}
+        for name, value in given.items():
+            if adapt := OPTIONS[name].adapt:
+                members = [parameters.whole.arrays[parameters.index[each]] for each in names]
+                if (result := adapt(value, members, f"{name} of {owner}")) is not value:
+                    adapted[name] = result
+        return parse(adapted, self.known, owner)
+
+    def check(self, options: list[GroupOptions], settings: GroupOptions) -> None:
+        """Check parsed options against each other."""
+        if settings["max_grad_norm"] and any(group["max_group_norm"] for group in options):
+            raise ValueError("max_grad_norm and max_group_norm cannot be combined; drop one")
+        for group, old in zip(options, self.options, strict=True):
+            if group["params"] and (group["average"] is None) != (old["average"] is None):
+                raise ValueError(
+                    "average cannot be changed to or from None, since the state depends on it; "
+                    "put it back, or make a new optimizer"
+                )
+            if not callable(group["lr"]):
+                largest = float(np.max(group["lr_scale"], initial=0))
+                non_negative(group["lr"] * largest, "lr times lr_scale")
+        if not self._warned and any(map(_coarse_second_moment, options)):
+            warn(
+                "a bfloat16 second moment stops decaying, because each change rounds away; "
+                "pass stochastic_rounding=True"
+            )
+            self._warned = True
+
+    def adopt(self, options: list[GroupOptions], settings: GroupOptions) -> None:
+        self.options, self.settings = options, settings
+        # Update the dicts in place: the user may hold on to them.
+        self.public[len(options) :] = []
+        self.public += [{} for _ in options[len(self.public) :]]
+        for number, group in enumerate(options):
+            if not isinstance(self.public[number], dict):
+                self.public[number] = {}
+            for stray in self.public[number].keys() - group.keys():
+                del self.public[number][stray]
+            self.public[number].update(group, params=list(group["params"]))
+
+    def edited(self) -> list[GroupOptions]:
+        """`options` with the user's changes to `public`, which are checked one by one."""
+        if len(self.public) != len(self.options):
+            raise ValueError("param_groups cannot gain or lose a group; make a new optimizer")
+        return [self._edited(number, group) for number, group in enumerate(self.options)]
+
+    def _edited(self, number: int, old: GroupOptions) -> GroupOptions:
+        owner, new = f"param_groups[{number}]", self.public[number]
+        if not isinstance(new, dict):
+            raise TypeError(f"{owner} is a {type(new).__name__}; it must stay a dict")
+        if missing := old.keys() - new.keys():
+            raise ValueError(f"{owner} has lost {missing.pop()!r}; put it back")
+        changed = {k: value for k, value in new.items() if k not in old or value is not old[k]}
+        names = changed.pop("params", old["params"])
+        changed = parse(changed, self.known, owner) | self._adapted(changed, old["params"], owner)
+        fixed = [key for key in STRUCTURAL if changed.get(key, old.get(key)) != old.get(key)]
+        if not isinstance(names, list) or not _equal(names, old["params"]):
+            fixed.append("params")
+        if fixed:
+            raise ValueError(
+                f"{owner}[{fixed[0]!r}] cannot be changed, since the state depends on it; "
+                "put it back, or make a new optimizer"
+            )
+        return {**old, **changed}
+
+
+def _equal(first: list[object], second: list[str]) -> bool:
+    return all(isinstance(name, str) for name in first) and first == second
+
+
+def _coarse_second_moment(group: GroupOptions) -> bool:
+    coarse = operands.moment_names(group)[1] == "bfloat16" and not group["stochastic_rounding"]
+    return coarse and bool(group["params"])

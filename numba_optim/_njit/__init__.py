@@ -1,0 +1,1 @@
+"""Steps that the user's own `@njit` functions take."""

@@ -8,8 +8,7 @@ import tempfile
 from pathlib import Path
 
 import standin
-from gpu_kernel_list import KERNELS, barriers_in
-from test_gpu_barriers import barrier_after_a_branch
+from gpu_kernel_list import KERNELS, barrier_after_a_branch, barriers_in
 
 from numba_optim._targets.gpu import hip
 from numba_optim._targets.gpu.kernels import Dialect
@@ -59,9 +58,8 @@ def facts(code_object):
 if __name__ == "__main__":
     assert standin.connect(), "ROCM_PATH must hold the stand-in runtime"
     report = {}
-    KERNELS["a split barrier"] = (barrier_after_a_branch,)
     vendor = hip.bind()
-    for name, (source, *settings) in KERNELS.items():
+    for name, (source, *settings) in {**KERNELS, "split": (barrier_after_a_branch,)}.items():
         function = source(Dialect(vendor.api, vendor.native_float16), *settings)
         code, _ = vendor.build(function, 0)
         barriers = {"source": barriers_in(function), "optimised": standin.barriers_in(code)}

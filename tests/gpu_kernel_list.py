@@ -1,10 +1,14 @@
-"""One kernel of every kind, between them using every feature and format."""
+"""One kernel of every kind, using every feature and format, and one that goes wrong."""
 
 import inspect
 
+from numba import int64
+
 from numba_optim._kernels import scalars
 from numba_optim._kernels.formats import Format
+from numba_optim._kernels.jit import jitable
 from numba_optim._kernels.operands import OPERANDS
+from numba_optim._kernels.records import words_at
 from numba_optim._kernels.scalars import MODULUS, STOCHASTIC, STRIDED
 from numba_optim._kernels.variant import Variant
 from numba_optim._targets.gpu import kernels
@@ -63,3 +67,22 @@ KERNELS = {
     },
     "scatter": (kernels.scatter_source,),
 }
+
+
+@jitable
+def copy_first_word(words, thread):
+    words[1 + thread] = words[0]
+
+
+def barrier_after_a_branch(dialect):
+    """Right as written, but AMD's compiler copies the barrier and the call into both arms."""
+    api = dialect.api
+
+    def after_a_branch(address):
+        words, thread = words_at(address), int64(api.threadIdx.x)
+        if thread == 0:
+            words[0] = 7
+        api.syncthreads()
+        copy_first_word(words, thread)
+
+    return after_a_branch

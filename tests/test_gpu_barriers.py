@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 import standin
 from backends import Backend
+from gpu_kernel_list import barrier_after_a_branch, copy_first_word
 from helpers import assert_close, bits, noise, python
 from numba import int64
 
 from numba_optim import AdamW, _targets
-from numba_optim._kernels.jit import jitable
 from numba_optim._kernels.records import words_at
 from numba_optim._targets.gpu import kernels
 from numba_optim._targets.gpu.device import Launch, device_of
@@ -28,25 +28,6 @@ def launch(source):
     vendor.call("launch", *call.on(0)[1:])
     vendor.call("wait_for_stream", 0)
     return np.asarray(words)
-
-
-@jitable
-def copy_first_word(words, thread):
-    words[1 + thread] = words[0]
-
-
-def barrier_after_a_branch(dialect):
-    """Right as written, but AMD's compiler copies the barrier and the call into both arms."""
-    api = dialect.api
-
-    def after_a_branch(address):
-        words, thread = words_at(address), int64(api.threadIdx.x)
-        if thread == 0:
-            words[0] = 7
-        api.syncthreads()
-        copy_first_word(words, thread)
-
-    return after_a_branch
 
 
 def barrier_in_each_arm(dialect):
@@ -157,7 +138,8 @@ def test_more_arrays_and_groups_than_a_block_has_threads(gpu, options):
     assert [s["step"] for s in opt.state.values()] == [s["step"] for s in twin.state.values()]
     found, expected = np.concatenate(opt.params), np.concatenate(twin.params)
     assert_close(found, expected, 1e-6)
-    assert options or bits(found) == bits(expected)
+    if standin.target() and not options:  # a norm is added up in another order on the CPU
+        assert bits(found) == bits(expected)
 
 
 EXECUTOR = """

@@ -25,7 +25,7 @@ def test_amd_code_objects(architecture):
     report = json.loads(
         run(sys.executable, ROOT / "tests" / "code_objects.py", STANDIN_ARCH=architecture).stdout
     )
-    split = report.pop("a split barrier")
+    split = report.pop("split")
     assert barriers(split) == (1, 2, 2), "the comparison below must be able to fail"
     assert list(report) == list(KERNELS)
     for name, kernel in report.items():

@@ -7,11 +7,32 @@ _MIDDLEMEN = ("numba_optim", "contextlib", "copy", "functools", "pickle")
 
 
 class CheckpointError(ValueError):
-    """A state dict or checkpoint is damaged, or does not fit the optimizer that loads it."""
+    """A state dict or checkpoint is damaged, or does not fit the optimizer that loads it.
+
+    >>> import numpy as np
+    >>> from numba_optim import Adam
+    >>> try:
+    ...     Adam(np.zeros(2)).load_state_dict(Adam(np.zeros(3)).state_dict())
+    ... except CheckpointError as error:
+    ...     print(str(error).partition(";")[0])
+    exp_avg of 'param' was saved as float64 (3,) and is float64 (2,) here
+    """
 
 
 class TargetUnavailableError(RuntimeError):
-    """A target that was asked for by name cannot run on this machine."""
+    """A target that was asked for by name cannot run on this machine.
+
+    The message says what is missing. To fall back instead, list several targets.
+
+    >>> import numpy as np
+    >>> from numba_optim import Adam, available_targets
+    >>> try:
+    ...     opt = Adam(np.zeros(2), target="hip")
+    ... except TargetUnavailableError:
+    ...     opt = Adam(np.zeros(2), target="cpu")
+    >>> opt.target in available_targets()
+    True
+    """
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:

@@ -22,8 +22,9 @@ SETTINGS = "growth_factor", "backoff_factor", "growth_interval", "min_scale"
 class LossScaler:
     """Keeps float16 gradients in range: multiply the loss by `scale`, then call `step`.
 
-    A step with an inf or NaN gradient is skipped, and multiplies the scale by `backoff_factor`,
-    down to `min_scale`. `growth_interval` good steps in a row multiply it by `growth_factor`.
+    The scale starts at `init_scale`. A step with an inf or NaN gradient is skipped, and multiplies
+    it by `backoff_factor`, down to `min_scale`. `growth_interval` good steps in a row multiply it
+    by `growth_factor`.
 
     It may serve several optimizers. A round of steps shares one scale and counts as one step. It
     ends when `scale` is read, or when an optimizer steps again.

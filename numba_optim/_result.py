@@ -7,7 +7,15 @@ Outcome = tuple[bool, float | None]
 
 
 class StepResult:
-    """The outcome of `Optimizer.step`. On a GPU, reading it may wait for the device."""
+    """The outcome of `Optimizer.step`. On a GPU, reading it may wait for the device.
+
+    It has `skipped`, and `grad_norm` if gradients are clipped by their norm.
+
+    >>> import numpy as np
+    >>> from numba_optim import Adam
+    >>> Adam(np.zeros(2), max_grad_norm=1.0).step([3.0, 4.0])
+    StepResult(skipped=False, grad_norm=5.0)
+    """
 
     __slots__ = ("_outcome",)
 
@@ -52,11 +60,21 @@ class Deferred(StepResult):
 
 
 class LoadResult(NamedTuple):
-    """The outcome of `load` and `load_state_dict`. A part of a state is listed as `name/entry`."""
+    """The outcome of `load` and `load_state_dict`. A part of a state is listed as `name/entry`.
 
-    missing: list[str]  # this optimizer's, which were left as they were
-    unexpected: list[str]  # the saved ones, which were not loaded
-    extra: dict[str, Any]  # what was passed to `save`
+    `missing` names this optimizer's parameters that were left as they were, `unexpected` the saved
+    ones that were not loaded, and `extra` is what was passed to `save`.
+
+    >>> import numpy as np
+    >>> from numba_optim import Adam
+    >>> saved = Adam({"body": np.zeros(2), "old head": np.zeros(2)}).state_dict()
+    >>> Adam({"body": np.zeros(2), "head": np.zeros(3)}).load_state_dict(saved, strict=False)
+    LoadResult(missing=['head'], unexpected=['old head'], extra={})
+    """
+
+    missing: list[str]
+    unexpected: list[str]
+    extra: dict[str, Any]
 
 
 TAKEN = StepResult(skipped=False)

@@ -46,7 +46,7 @@ def available_targets() -> list[str]:
 
 
 def preferences(requested: object) -> tuple[str, ...]:
-    """The names in a `target=` option, in order, after the environment has had its say."""
+    """The names in a `target=` option, in order, with the environment's in place of "auto"."""
     source = "target"
     if isinstance(requested, str) and requested == "auto" and os.environ.get(SETTING):
         requested, source = [name.strip() for name in os.environ[SETTING].split(",")], SETTING

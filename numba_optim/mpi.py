@@ -41,6 +41,18 @@ class Sharded(OptimizerBase):
     `load_state_dict`, `save` and `load` are collective: an error or a skip happens on all ranks.
     State dicts and checkpoints are whole, so they load on any number of ranks, or without MPI.
     Rank 0 writes the file, with its own `extra`, and every rank reads it.
+
+    Example:
+        >>> from numba_optim import AdamW
+        >>> opt = Sharded(AdamW, {"w": np.zeros(4)}, lr=0.5)
+        >>> _ = opt.step({"w": np.ones(4)})
+        >>> opt.params["w"].round(6).tolist()
+        [-0.5, -0.5, -0.5, -0.5]
+
+    Args:
+        optimizer_class: such as `AdamW`.
+        params, options: as for that class.
+        comm: the ranks that train together, by default `MPI.COMM_WORLD`.
     """
 
     def __init__(

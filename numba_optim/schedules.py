@@ -62,23 +62,41 @@ def _constant(lr: float) -> tuple[float, ...]:
 
 
 def linear(start: float, end: float, *, steps: int) -> Callable[[int], float]:
-    """A straight line from `start` at 0 to `end` at `steps`, then `end`."""
+    """A straight line from `start` at 0 to `end` at `steps`, then `end`.
+
+    >>> list(map(linear(1.0, 0.0, steps=4), [0, 1, 4, 9]))
+    [1.0, 0.75, 0.0, 0.0]
+    """
     return _Schedule("linear", (_rate(start, "start"), _rate(end, "end")), _count(steps, "steps"))
 
 
 def cosine(start: float, end: float = 0.0, *, steps: int) -> Callable[[int], float]:
-    """Half a cosine from `start` at 0 to `end` at `steps`, then `end`."""
+    """Half a cosine from `start` at 0 to `end` at `steps`, then `end`.
+
+        end + (start − end) · (1 + cos(π·n/steps)) / 2
+
+    >>> [round(cosine(1.0, steps=4)(n), 3) for n in (0, 1, 2, 4, 9)]
+    [1.0, 0.854, 0.5, 0.0, 0.0]
+    """
     return _Schedule("cosine", (_rate(start, "start"), _rate(end, "end")), _count(steps, "steps"))
 
 
 def exponential(start: float, rate: float, *, steps: int = 1) -> Callable[[int], float]:
-    """start · rate^(n / steps)."""
+    """start · rate^(n / steps), which changes by the factor `rate` in every `steps` steps.
+
+    >>> list(map(exponential(1.0, 0.25, steps=2), [0, 1, 2]))
+    [1.0, 0.5, 0.25]
+    """
     arguments = _rate(start, "start"), _rate(rate, "rate")
     return _Schedule("exponential", arguments, _count(steps, "steps", 1))
 
 
 def piecewise(boundaries: Sequence[int], values: Sequence[float]) -> Callable[[int], float]:
-    """`values[0]` at first, and the next value from each boundary on."""
+    """`values[0]` at first, and the next of `values` from each of the `boundaries` on.
+
+    >>> list(map(piecewise([2, 5], [1.0, 0.1, 0.01]), [1, 2, 5]))
+    [1.0, 0.1, 0.01]
+    """
     edges = tuple(_count(boundary, "a boundary") for boundary in boundaries)
     rates = tuple(_rate(value, "a value") for value in values)
     if len(rates) != len(edges) + 1:
@@ -89,5 +107,9 @@ def piecewise(boundaries: Sequence[int], values: Sequence[float]) -> Callable[[i
 
 
 def warmup(lr: float | Callable[[int], float], *, steps: int) -> Callable[[int], float]:
-    """lr(0) · (n + 1) / steps while n < steps, then lr(n − steps). `lr` may be a number."""
+    """lr(0) · (n + 1) / steps while n < steps, then lr(n − steps). `lr` may be a number.
+
+    >>> list(map(warmup(1.0, steps=4), [0, 1, 3, 9]))
+    [0.25, 0.5, 1.0, 1.0]
+    """
     return _Schedule("warmup", (lr if callable(lr) else _rate(lr, "lr"),), _count(steps, "steps"))

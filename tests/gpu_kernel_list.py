@@ -1,9 +1,13 @@
-"""One kernel of every kind, between them using every feature and format."""
+"""One kernel of every kind, using every feature and format, and one that goes wrong."""
 
 import inspect
 
+from numba import int64
+
 from numba_optim import Adam, RAdam, TransformersAdamW
+from numba_optim._compiler.jit import jitable
 from numba_optim._compiler.memory import Format
+from numba_optim._compiler.records import words_at
 from numba_optim._gpu import kernels
 from numba_optim._kernels.operands import OPERANDS
 from numba_optim._kernels.scalars import MODULUS, STOCHASTIC, STRIDED
@@ -64,3 +68,22 @@ KERNELS = {
     },
     "scatter": (kernels.scatter_source,),
 }
+
+
+@jitable
+def copy_first_word(words, thread):
+    words[1 + thread] = words[0]
+
+
+def barrier_after_a_branch(dialect):
+    """Right as written, but AMD's compiler copies the barrier and the call into both arms."""
+    api = dialect.api
+
+    def after_a_branch(address):
+        words, thread = words_at(address), int64(api.threadIdx.x)
+        if thread == 0:
+            words[0] = 7
+        api.syncthreads()
+        copy_first_word(words, thread)
+
+    return after_a_branch

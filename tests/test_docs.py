@@ -50,6 +50,8 @@ def test_code(name, tmp_path):
     ),
 )
 def test_docstrings(module):
+    needs = {"numba_optim.mpi": "mpi4py", "numba_optim.torch": "torch"}
+    pytest.importorskip(needs.get(module, "numpy"))
     failed, attempted = doctest.testmod(importlib.import_module(module))
     assert attempted
     assert not failed

@@ -11,13 +11,13 @@ from .._kernels.scalars import STRIDED
 from .._kernels.table import MOST_CHUNKS, SMALLEST_CHUNK, Axis, Row, row_at
 from .describe import Description
 
-SHORT = 48  # elements; a line shorter than this is not worth a kernel call of its own
+SHORT = 48  # elements. A line (a run along the innermost axis) this short shares a kernel call
 BAND = 16  # lines that are taken together where the gradient is transposed
 _new_axis = on_stack(Axis)
 
 
 def most_axes(ndim: int) -> int:
-    """That `arrange` may make of so many."""
+    """The most axes that `arrange` can make for an array with `ndim` dimensions."""
     return max(ndim, 1) + 1
 
 
@@ -28,7 +28,7 @@ def most_chunks(shape: tuple[int, ...]) -> int:
 @jitable
 def select_all(row: Row) -> None:
     axis, left, size = row.layout, row.ndim, 1
-    while left > 0:  # at every step of every array, so without the overhead of `range`
+    while left > 0:  # this runs for each array at each step, and `range` would be slower
         size *= axis.length
         axis.start, axis.step, axis.extent, axis.indices = 0, 1, axis.length, 0
         axis, left = axis[1], left - 1
@@ -170,7 +170,7 @@ arranger = lazily(_arrange)
 
 @jitable
 def finish_operands(row: Row) -> bool:
-    """Finish a row whose operands are bound. Returns whether it must be arranged, too."""
+    """Set the chunk size of a row whose operands are bound. True if it needs `arrange` too."""
     row.active, row.axis_count = 1, 0
     multiple = divide(row.size + SMALLEST_CHUNK * MOST_CHUNKS - 1, SMALLEST_CHUNK * MOST_CHUNKS)[0]
     row.chunk = SMALLEST_CHUNK * multiple
@@ -186,7 +186,7 @@ def takes_format(row: Row, found: Description) -> bool:
 
 @jitable
 def may_fold(row: Row, operand: int) -> bool:
-    """False if the array's elements are sure to have memory of their own."""
+    """Whether two elements of the array might share memory. False means that none do."""
     for k in range(row.ndim if row.irregular >> operand & 1 else 0):
         stride, reach = abs(row.layout[k].strides[operand]), item_size(row.formats[operand])
         for other in range(row.ndim):

@@ -22,7 +22,7 @@ from . import axes, describe
 from .plan import PLAIN, Plan, RunRequest, Target, outcome, with_arrays
 from .status import BAD_RATE, FAILED, FINE, FIRST_VERSION, REJECTED
 
-# What a step's caller may say.
+# The bits of `mode`: skip on inf or NaN; the gradients are a flat list; Python has checked params.
 SKIP_NONFINITE, AS_LEAVES, PARAMS_CHECKED = 1, 2, 4
 DEVICE_ORDINAL = 9  # the attribute of a pointer, in HIP and in CUDA
 
@@ -30,10 +30,10 @@ DEVICE_ORDINAL = 9  # the attribute of a pointer, in HIP and in CUDA
 @record
 class Binding(Record):
     table: Table
-    run: int  # the cell of a `Lazy` that takes small steps at once, or 0
+    run: int  # the `Lazy.cell` of the function that runs a small step without Python, or 0
     gaps: int  # the address of sorted pairs: the ranges of memory that the step does not write
     gap_count: int
-    last_gap: int  # gradients mostly lie together
+    last_gap: int  # where the last gradient was found, since the next is usually there too
     device_query: int  # as in `Target`
     device_number: int
 
@@ -55,7 +55,7 @@ _scheduler = lazily(_follow_schedules)
 
 @jitable
 def open_step(table: Table, unscales: bool, mode: int) -> int:
-    """Take a new ticket, and settle what follows from the groups' numbers."""
+    """Start a new version of the table: follow the schedules, and work out what to measure."""
     table.version, table.elements, scheduled = table.version + 1, 0, False
     table.measure = FINITENESS if mode & SKIP_NONFINITE else NOTHING
     for index in range(table.group_count):
@@ -131,7 +131,7 @@ def bind_whole(binding: Binding, row: Row, found: describe.Description) -> int:
 def finish_call(binding: Binding, status: int, held: int, scale: int, found: int) -> int:
     """End a call from Python, which gets one of three answers.
 
-    True: the step was taken. False: it has run, and the table's verdict tells more. Otherwise
+    True: the step was taken. False: it has run, and `table.decision` tells more. Otherwise
     `held`, the list that keeps the arrays alive, with a status as its last item.
     """
     table = binding.table
@@ -154,7 +154,7 @@ def finish_call(binding: Binding, status: int, held: int, scale: int, found: int
 
 # As `found_inf`: look for non-finite gradients, and skip on them whatever the options say.
 DETECT = object()
-Answer = bool | list[Any]  # see `binding.finish_call`
+Answer = bool | list[Any]  # see `finish_call`
 
 
 class Binder(abc.ABC):

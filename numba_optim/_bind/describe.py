@@ -25,12 +25,12 @@ from .._kernels.formats import COMPLEX, SWAPPED, code_of
 from .._kernels.table import MOST_AXES
 from .status import FAILED, FINE, REJECTED, reject_if_raised
 
-WITH_NOTICE = -1  # as `writable`: only if Python then tells autograd
+WITH_NOTICE = -1  # a value of `writable`: it may be written, if Python then tells autograd
 
 
 @record
 class Description(Record):
-    """An array. In its packed form, the shape and the strides follow it."""
+    """Where an array's elements are. In its packed form, the shape and the strides follow it."""
 
     address: int
     format: int
@@ -113,7 +113,9 @@ class Tensor(Record):
 ARRAY, SCALAR, DESCRIBED, BUFFER, DLPACK = range(1, 6)
 MOST_TYPES, DTYPE_NUMBERS, ON_CPU, STRIDES_AND_FORMAT = 64, 512, 1, 0x1C
 FOREIGN_ORDER = ord(">" if sys.byteorder == "little" else "<")
-STANDARD, NATIVE, PAIR, LONG = b"=@Zl"  # in a buffer's format. A standard long has four bytes
+STANDARD, NATIVE, PAIR, LONG = (
+    b"=@Zl"  # characters in a buffer's format. After "=", "l" has 4 bytes
+)
 DLPACK_KINDS = {"i": 0, "f": 2, "bfloat": 4, "c": 5}
 
 
@@ -124,7 +126,9 @@ class LearnedTypes(Record):
     count: int
     types: Annotated[list[int], ctypes.c_int64 * MOST_TYPES]
     protocols: Annotated[list[int], c_uint8 * MOST_TYPES]
-    details: Annotated[list[int], ctypes.c_int64 * MOST_TYPES]  # a format, or DLPack's function
+    details: Annotated[
+        list[int], ctypes.c_int64 * MOST_TYPES
+    ]  # a scalar's format, or DLPack's function
     by_number: Annotated[list[int], c_uint8 * DTYPE_NUMBERS]
     by_character: Annotated[list[int], c_uint8 * 256]
     by_kind_and_size: Annotated[list[int], c_uint8 * (256 * 32)]

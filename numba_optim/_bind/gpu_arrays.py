@@ -69,7 +69,7 @@ class DeviceBinder(gradient_tree.TreeBinder):
         mode: int = 0,
         request: RunRequest = PLAIN,
     ) -> StepResult:
-        self.target.check_device({})  # and a forked child, before any call to the runtime
+        self.target.check_device({})  # refuses a forked child, before any call to the runtime
         arrays = trees.match(self.parameters.root, given, gradient_tree.MISMATCH)
         if self.parameters.on_device:
             request, mode = self._check_params(), mode | binder.PARAMS_CHECKED
@@ -80,7 +80,7 @@ class DeviceBinder(gradient_tree.TreeBinder):
             try:
                 facts = read(array)
             except (AttributeError, RuntimeError, TypeError) as error:
-                if not isinstance(error, AttributeError):  # `checked` will explain, if need be
+                if not isinstance(error, AttributeError):  # `checked` will word any error
                     reraise_from_handler(error)
                 others.append(slot)
                 continue

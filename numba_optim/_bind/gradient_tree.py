@@ -26,7 +26,7 @@ from .plan import Plan, Target
 from .status import FINE, OTHER_PARAMS, OTHER_TREE, REJECTED, reject_if_raised
 
 DICT, LIST, TUPLE, MAPPING, DATACLASS, OTHER = range(6)
-LEFT_TO_PYTHON = -1  # as `Row.active`
+LEFT_TO_PYTHON = -1  # a value of `Row.active`: compiled code has rejected the gradient
 _attribute_error = py.identity("AttributeError", AttributeError)
 
 
@@ -34,20 +34,20 @@ _attribute_error = py.identity("AttributeError", AttributeError)
 class Container(Record):
     kind: int
     type: int
-    place: int  # in the list that a walk fills, which has the leaves first
-    length: int  # its children are the next so many
+    place: int  # its index in the list that `_walk_tree` fills, where the leaves come first
+    length: int  # how many of `Tree.children`, which are in order, are its own
 
 
 @record
 class Child(Record):
     key: int  # an index in a sequence, else an object
     place: int  # negative for a setting, which is no parameter and holds none
-    object: int  # that stands there in the parameters' tree
+    object: int  # the address of what the parameters' tree has in this place
 
 
 @record
 class Watched(Record):
-    """A parameter, or after them an array that owns some parameters' memory."""
+    """An array that each step checks: a parameter, or the base array of one that is a view."""
 
     object: int
     address: int
@@ -57,8 +57,8 @@ class Watched(Record):
 @record
 class Tree(Record):
     binding: Binding
-    params: int  # the object
-    root: int  # its place
+    params: int  # the address of the user's tree
+    root: int  # that tree's own `place`
     containers: Container  # parents first
     container_count: int
     children: Child
@@ -70,7 +70,7 @@ tree_at = accessor(Tree)
 
 
 def _kind(node: Node) -> int:
-    """OTHER for a container with behaviour of its own, which only Python indexes."""
+    """How compiled code can read a container. OTHER leaves one with its own methods to Python."""
     for kind, plain in ((DICT, dict), (LIST, list), (TUPLE, tuple)):
         methods = ("__getitem__", "__len__", "__contains__")
         if all(getattr(type(node.value), m, None) is getattr(plain, m) for m in methods):
@@ -107,7 +107,7 @@ def lay_out(root: Node, tree: Tree) -> object:
 
 @jitable
 def _kind_found(container: int, planned: Container) -> int:
-    """A plain container stands for any of its kind."""
+    """How to read a container of gradients. A plain dict, list or tuple may replace a subclass."""
     found, kind = py.type_of(container), planned.kind
     if found == planned.type or (found == py.dict_type() and kind == MAPPING):
         return kind
@@ -118,7 +118,7 @@ def _kind_found(container: int, planned: Container) -> int:
 
 @jitable
 def _item(container: int, kind: int, key: int, held: int) -> int:
-    """0 if there is none. What is made on request is kept in `held`."""
+    """A container's item, or 0. An item that was made for this call is kept alive in `held`."""
     if kind == LIST:
         return py.items_of(container)[key]
     if kind < MAPPING:
@@ -197,7 +197,7 @@ def _bind_leaf(binding: Binding, row: Row, leaf: int, held: int, found: Descript
 
 @jitable
 def _bind_leaves(tree: Tree, held: int, checked: bool) -> int:
-    """Each parameter is checked as its turn comes, so that its row is fetched only once."""
+    """Check each parameter and bind its gradient, together so that its row is fetched once."""
     binding, found, slot, result = tree.binding, new_description(), 0, FINE
     rows, row_count = binding.table.rows, binding.table.row_count
     while slot < (row_count if checked else tree.watched_count):
@@ -213,7 +213,7 @@ def _bind_leaves(tree: Tree, held: int, checked: bool) -> int:
 
 
 def _bind_tree(self: int, arguments: int, count: int) -> int:
-    """`(grads, grad_scale, found_inf, mode)`."""
+    """Python calls this as `bind(grads, grad_scale, found_inf, mode)`: see `cpython.builtin`."""
     tree, given = tree_at(py.int_value(self)), words_at(arguments)
     table, grads, mode, status = tree.binding.table, given[0], py.int_value(given[3]), FINE
     if mode & AS_LEAVES:

@@ -28,7 +28,7 @@ from .axes import SHORT
 from .describe import Described, Description, describe, described, learn_type, new_description
 from .status import FAILED, FINE, REJECTED, reject_if_raised
 
-SORTS_FROM = 4096  # rows; fewer stay in the cache in any order
+SORTS_FROM = 4096  # rows, from which sorting pays. Fewer stay in the cache in any order
 
 sparse_type = py.identity("SparseRows", SparseRows)
 _indices, values_name = (py.identity(name, name) for name in ("indices", "values"))
@@ -54,7 +54,7 @@ _add_doubles, _add_singles = memory.adder(types.float64, 2), memory.adder(types.
 
 @jitable
 def _index_at(given: Description, k: int, length: int) -> int:
-    """Negative if it is out of range."""
+    """The row that index k names, counted from 0. It is negative if that is out of range."""
     address = given.address + k * words_at(given.strides)[0]
     index = words_at(address)[0] if given.format == INT64 else ints_at(address)[0]
     return -1 if index >= length else index + length * (index < 0)
@@ -192,7 +192,7 @@ _new_ends = on_stack(types.int64, 3)
 def _select(axis: Axis, item: int) -> int:
     kind = py.type_of(item)
     if kind == py.int_type() or kind == _int64_type():
-        position = py.index_value(item, 0)  # which saturates
+        position = py.index_value(item, 0)  # a huge int gives the largest int64
         position += axis.length * (position < 0)
         axis.start, axis.step, axis.extent = position, 0, 1
         return FINE if 0 <= position < axis.length else REJECTED
@@ -301,7 +301,7 @@ def _sparse(given: SparseRows, param: View, what: str, download: Download) -> Gr
     rows = indices.astype(np.int64).ravel()
     if values.on_device and indices.ndim == 1 and np.unique(rows % (length or 1)).size == rows.size:
         return Gradient(values, rows)
-    # In the form in which compiled code can add up repeated rows.
+    # Compiled code adds up repeated rows, which it can do only in C order and in a wide dtype.
     dtype = np.promote_types(
         formats.compute_dtype(values.dtype), formats.compute_dtype(param.dtype)
     )
@@ -337,7 +337,7 @@ def _patch(given: Patch, param: View, what: str, download: Download) -> Gradient
     rest = (slice(None),) * (len(param.shape) - sum(i is not None and i is not ... for i in items))
     at = items.index(...) if ... in items else len(items)
     spelled = (*items[:at], *rest, *items[at + 1 :])
-    kept = [item is not None for item in spelled if not isinstance(item, int)]  # not the new axes
+    kept = [item is not None for item in spelled if not isinstance(item, int)]  # drops `None` axes
     shape, strides = (tuple(itertools.compress(each, kept)) for each in (shape, values.strides))
     index = tuple(item for item in spelled if item is not None)
     return Gradient(values._replace(shape=shape, strides=strides), index)

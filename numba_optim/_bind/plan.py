@@ -94,7 +94,9 @@ class RunRequest(NamedTuple):
     on_device: Mapping[str, View] = {}  # "grad_scale" and "found_inf", if they are
     serial: bool = False  # no threads may be started
     streams: tuple[int, ...] = ()  # of the arrays on a GPU. The step runs on the first
-    unordered: tuple[object, ...] = ()  # those of them that name no stream, and may not be ready
+    unordered: tuple[
+        object, ...
+    ] = ()  # GPU arrays that name no stream, so that DLPack must order them
 
 
 PLAIN = RunRequest()
@@ -135,12 +137,12 @@ class Target(Protocol):
         """Raise if one of the labelled arrays is on another device, or this one is out of reach."""
 
     def attach(self, plan: Plan) -> int:
-        """Take on a plan. Returns the cell of a `Lazy` that runs its small steps, or 0."""
+        """Prepare to run a plan. Returns the value for `Binding.run`."""
 
     def run(
         self, plan: Plan, version: int, request: RunRequest, on_inf: OnInf
     ) -> StepResult | None:
-        """Measure, decide and update: whole, or not at all. None if the ticket is stale."""
+        """Measure, decide and update: whole, or not at all. None if `version` is stale."""
 
     def upload(self, array: Array) -> View:
         """A C-order copy in the target's memory."""

@@ -9,12 +9,12 @@ FAILED = 2  # a Python exception is set
 OTHER_TREE = 3  # Python must match the gradients' tree to the parameters'
 OTHER_PARAMS = 4  # Python must check the parameters
 BAD_RATE = 5
-FIRST_VERSION = 16  # from here on, a status is the ticket of a step that is bound
+FIRST_VERSION = 16  # from here on, a status is the table's version: the step is bound
 
 
 @jitable
 def reject_if_raised(kinds: int) -> int:
-    """An exception of these kinds leaves the array to Python. Any other is the caller's."""
+    """REJECTED, with the pending exception cleared, if it is one of `kinds`. Otherwise FAILED."""
     if py.raised_a(kinds) == 0:
         return FAILED
     py.clear_error()

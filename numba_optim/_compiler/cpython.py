@@ -82,7 +82,7 @@ def _word(address: int) -> int:
 
 
 def _as_assumed() -> bool:
-    """Each pointer is followed only after its neighbours have been found in their places."""
+    """Compare the layouts above with real objects, in an order that never follows a bad pointer."""
     array, items = np.zeros((2, 3), ">f4").T[::2], [None, Ellipsis]
     seen, dtype = Ndarray.from_address(id(array)), Dtype.from_address(id(array.dtype))
     listed, floats = List.from_address(id(items)), (1.5, np.float64(1.5), np.float32(1.5))
@@ -122,9 +122,9 @@ def _c_api(name: str, count: int, result: object = types.int64) -> Callable[...,
     return types.ExternalFunction(name, result(*[types.int64] * count))  # type: ignore[operator]
 
 
-# Python's C API, on addresses. These lend what they return:
+# Python's C API, on addresses. These return a borrowed reference:
 dict_item, tuple_item = _c_api("PyDict_GetItem", 2), _c_api("PyTuple_GetItem", 2)
-# These give a reference away, or return 0 with an exception set:
+# Those of the rest that return an object give a new reference, or 0 with an exception set:
 new_list, new_int = _c_api("PyList_New", 1), _c_api("PyLong_FromLongLong", 1)
 new_bytearray, attribute = _c_api("PyByteArray_FromStringAndSize", 2), _c_api("PyObject_GetAttr", 2)
 item_of, contains = _c_api("PyObject_GetItem", 2), _c_api("PySequence_Contains", 2, types.int32)

@@ -31,7 +31,7 @@ wait_at_fork(llvm.ffi.lib._lock._lock)  # any thread takes it, just to free one 
 
 
 def immortal(value: T) -> T:
-    """For what is used by address. A global would be freed at exit, maybe before its last use."""
+    """Never free a value that machine code points to. A step may run while Python exits."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
     return value
 
@@ -49,7 +49,7 @@ def processor() -> tuple[str, str]:
 
 
 def has_float16() -> bool:
-    """Without these instructions LLVM would call a helper that is not there to link to."""
+    """Whether the processor converts float16. If not, LLVM would call a helper that is absent."""
     return "+f16c" in processor()[1].split(",") or platform.machine() in ("arm64", "aarch64")
 
 
@@ -124,7 +124,7 @@ class Lazy:
     """A function that is compiled only once a step needs it, which keeps the first step quick.
 
     `cell` holds its address, or until then a negative token. Compiled code that finds a token
-    hands it back to Python, which passes it to `load` and tries again.
+    hands it back to Python, which passes it to `load_lazy` and tries again.
     """
 
     def __init__(

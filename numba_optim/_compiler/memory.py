@@ -16,7 +16,7 @@ from .records import BYTE, WORD, Record, pointer
 class Format(NamedTuple):
     """How one operand is stored."""
 
-    name: str  # of its reals
+    name: str  # the dtype of one real number in it
     complex: bool = False
     swapped: bool = False  # in the other byte order
     uniform: bool = False  # one value for all elements

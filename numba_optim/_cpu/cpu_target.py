@@ -41,7 +41,7 @@ class Launcher:
         self._last: tuple[float, float] | None = None  # how long it took, and when it ended
 
     def launch(self, table: int, version: int, omit: int, timed: bool = True) -> int:
-        """Call `sequence.run`, and return its status."""
+        """Run a bound step, and return the status of `sequence._run`."""
         if self.mode == "serial":
             return sequence.serial.call(table, version, 1, omit)
         began = perf_counter()
@@ -90,7 +90,7 @@ class Cpu(Target):
         return counts.owner.item(0)  # type: ignore[no-any-return]
 
     def check_device(self, arrays: Mapping[str, View]) -> None:
-        """There are none: without `download`, every gradient has become a NumPy array."""
+        """Nothing to check: without `download`, every gradient has become a NumPy array."""
 
     def attach(self, plan: Plan) -> int:
         plan.table.decide = sequence.decider(plan.rule).cell

@@ -134,9 +134,9 @@ def find_kernels(row: Row, measure: int) -> bool:
 
 
 RELEASES_GIL = 2**15  # elements; for less, getting the GIL back could take longer than the step
-# What `run` reports, besides a negative token. Nothing has been written unless it is DONE.
+# What `_run` reports, besides a negative token. Nothing has been written unless it is DONE.
 DONE, STALE, LARGE, NO_MEMORY, UNLINKED = range(5)  # the last plus a row that lacks its kernel
-# What `run` may be told to leave out.
+# What `_run` may be told to leave out.
 NO_MEASURE, NO_APPLY = 1, 2
 
 
@@ -210,7 +210,7 @@ _sharer = lazily(_share)
 
 
 def _run(address: int, version: int, parts: int, omit: int) -> int:
-    """With `parts` of 0 the caller holds the GIL, and a large step is declined."""
+    """Run a bound step on `parts` threads. 0 is one that holds the GIL, and declines large steps."""
     table, share = table_at(address), _sharer()
     if table.version != version:
         return STALE

@@ -8,7 +8,7 @@ import math
 
 SAMPLES = 5  # timed steps on each side of a comparison, after one that is discarded
 PATIENCE = 50  # steps run the better way for this many times what the worse way cost
-MOST_BACKOFF = 8  # each verdict that repeats the last doubles that, up to this factor
+MOST_BACKOFF = 8  # each choice that repeats the last doubles that, up to this factor
 STEP, GAP = range(2)  # the two times in a sample
 SHORTEST_WAIT, LONGEST_WAIT = 40, 5000  # steps between trials
 

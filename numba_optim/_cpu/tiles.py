@@ -21,7 +21,7 @@ BUFFER_BYTES = 2**16
 # With their padding. They come from the heap, since a thread's whole stack may be smaller.
 SCRATCH_BYTES = BUFFER_BYTES + 2 * LINE * BAND * COUNT
 JOINED_ELEMENTS = 1024  # in a tile of short lines
-LISTED_LINES = 32  # in a tile of sparse rows: with more, their arrays would wait for memory in turn
+LISTED_LINES = 32  # in a tile of sparse rows: with more, prefetched rows would leave the cache
 # No processor foresees where the next lines of a patch are, or the next columns of a transpose.
 LINES_AHEAD, PREFETCHED_BYTES, COLUMNS_AHEAD = 2, 512, 32
 
@@ -53,7 +53,7 @@ def _copier(size: int) -> Callable[[int, int, int, int, int, int, int, bool], No
     def copy(
         near: int, pitch: int, far: int, leap: int, indices: int, piece: int, count: int, back: bool
     ) -> None:
-        # These wait for memory, and the shorter a loop is, the more of its turns wait at once.
+        # These wait for memory, and the shorter a loop is, the more of its iterations overlap.
         positions, k = words_at(indices), 0
         if indices == 0 and back:
             near, pitch, far, leap = far, leap, near, pitch
@@ -221,7 +221,7 @@ def make_walk(invoke: Invoke) -> Callable[[int, Table, Row, int, int, int, int],
             while column < end:
                 width = least(most_columns, end - column)
                 tile, calls = width << 32 | lines, 1 if joined else lines
-                # Turn -1 fills the buffers and the last turn empties them. The others update.
+                # Phase -1 fills the buffers, and the last empties them. The others call the kernel.
                 for phase in range(-1, calls + 1):
                     for k in range(count):
                         cursor = cursors[k]

@@ -95,7 +95,7 @@ def _suits(row: Row, operand: int, found: Description, mode: int) -> bool:
 
 
 def _bind_buffers(self: int, arguments: int, count: int) -> int:
-    """`((buffers, the bytes of a Group, step, lr), grad_scale, found_inf, mode)`."""
+    """Python calls this with (buffers, a Group's bytes, step, lr), grad_scale, found_inf, mode."""
     binding, given = binding_at(py.int_value(self)), records.words_at(arguments)
     table, found, extents = binding.table, new_description(), new_extents()
     buffers, options = py.tuple_item(given[0], 0), py.tuple_item(given[0], 1)

@@ -93,7 +93,7 @@ class Gpu(Target):
         return view
 
     def _copy(self, direction: str, to: int, source: int, size: int, view: View) -> None:
-        """After the steps in flight, and after other libraries' work on their own arrays."""
+        """After the pending steps, and after other libraries' work on their own arrays."""
         self.queue.wait()
         with self._vendor.current(self._device.context):
             exported = export(view.owner, 0, self._vendor) if view.stream is None else None
@@ -165,7 +165,7 @@ class Gpu(Target):
         return 0
 
     def _refuse_capture(self, stream: int) -> None:
-        """It comes first, since a capture forbids most other calls."""
+        """Call this first, since a graph capture forbids most other calls."""
         self._vendor.refuse_fork()
         self._capturing.value = 0
         failed = self._vendor.attempt("is_capturing", stream, ctypes.addressof(self._capturing))

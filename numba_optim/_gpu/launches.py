@@ -20,7 +20,7 @@ SIZE, CHUNK, ON_HOST, COMPACT = (getattr(Row, field).offset // 8 for field in _H
 
 
 class DeviceTable:
-    """The device holds a list of the launches' members, and after it the table.
+    """The device holds a `LaunchRow` for each row, and after them the table.
 
     `image` is what it should hold of the part that the host writes, and `sent` what it does.
     """
@@ -45,7 +45,7 @@ class DeviceTable:
 
     def refresh(self) -> None:
         """Take in the table as it has been bound."""
-        self.image[self._start + 1 :] = self._host[1:]  # without the ticket, which always differs
+        self.image[self._start + 1 :] = self._host[1:]  # without the version, which always differs
         key = self._heads.tobytes(), self.table.measure
         if key != self._launches_are_for:
             self._launches_are_for = None

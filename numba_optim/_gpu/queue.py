@@ -1,4 +1,4 @@
-"""Steps in flight, and what must be kept for them until the device has passed them."""
+"""Steps that the device has yet to finish, and what must be kept for them until it has."""
 
 import math
 import threading
@@ -21,7 +21,7 @@ def export(array: Any, stream: int, vendor: Vendor) -> object:
 
 
 class Slab:
-    """Pinned memory that flights take in turn. Allocating it is slow, and may stall the device."""
+    """Pinned memory that pending steps share. Allocating it is slow, and may stall the device."""
 
     def __init__(self, memory: Array) -> None:
         self.memory, self.address = memory, host_view(memory).address
@@ -50,7 +50,7 @@ class PendingResult:
         if waiting := self._waiting:
             queue, pending = waiting
             with queue.lock:
-                if self._waiting:  # else another thread has seen it land
+                if self._waiting:  # else another thread has collected it
                     queue.wait(pending)
         return self._outcome
 
@@ -62,7 +62,7 @@ class PendingResult:
 
 
 class Queue:
-    """Flights in the order of their steps. Results may be read on any thread, hence the lock."""
+    """The pending steps, oldest first. Results may be read on any thread, hence the lock."""
 
     def __init__(self, device: Device) -> None:
         self._device, self._vendor = device, device.vendor
@@ -93,7 +93,7 @@ class Queue:
             self._retire_first()
 
     def begin_step(self, size: int) -> PendingStep:
-        """A flight with so much pinned memory, which starts with the step's verdict."""
+        """Add a pending step with `size` bytes of pinned memory, the first for its `Decision`."""
         size += -size % 64
         slabs = self._slabs
         if slabs and slabs[-1].users == 0:
@@ -122,7 +122,7 @@ class Queue:
         slabs.append(Slab(self._device.pinned(max(grown, size + size // 8))))
 
     def wait(self, last: PendingStep | None = None) -> None:
-        """Until a flight has landed, by default until every step has."""
+        """Wait until the device has finished `last`, or by default every step."""
         with self.lock:
             self._vendor.refuse_fork()
             self._vendor.call("wait_for_event", (last.event if last else self.latest).handle)

@@ -165,9 +165,9 @@ _new_context = on_stack(types.int64)
 
 
 def _run_calls(call_list: int, version: int) -> int:
-    """Make all the calls of a script, with no room for a signal handler between two of them.
+    """Make all the calls in a list, with no room for a signal handler between two of them.
 
-    It starts with where its ticket is, the calls that get and set the current device, the device,
+    It starts with the address of the table's version, the calls that get and set the current device, the device,
     and the number of calls. Returns 0, STALE or the runtime's error.
     """
     head, previous = words_at(call_list), _new_context()
@@ -263,13 +263,13 @@ class Device:
         return self._acquire("new_event", "destroy_event", 2)  # without timing
 
     def call_list(self, version: int, calls: list[Call]) -> bytes:
-        """`version` is the address of the table's ticket."""
+        """`version` is the address of the table's version."""
         address = self.vendor.address
         head = version, address("get_current"), address("set_current"), self.context, len(calls)
         return b"".join([_pack(*each, *_PADDING[len(each)]) for each in (head, *calls)])
 
     def run_calls(self, call_list: bytes, version: int) -> bool:
-        """False if the ticket is stale, and nothing was done."""
+        """False if the version is stale, and nothing was done."""
         error = call_runner.call(call_list, version)
         if error > 0:
             self.vendor.check(self.vendor.cleared(error), "a step")

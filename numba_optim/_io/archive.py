@@ -96,7 +96,7 @@ def _replace(draft: str, final: str) -> None:
 
 def write_archive(path: Any, members: Arrays) -> None:
     """Replace a path durably, or write to a file object."""
-    if not _is_path(path):  # it may not be readable, so it gets no seal
+    if not _is_path(path):  # it may not be readable, so it gets no checksum
         _write_zip(path, members, b"")
         return
     final = os.path.realpath(os.fsdecode(path))  # a symbolic link stays one
@@ -146,7 +146,7 @@ class Archive:
         file.seek(self.size - len(comment) - 2)
         if file.read(2) != len(comment).to_bytes(2, "little"):
             raise ValueError("it does not end as a zip file does")
-        # Another program that rewrites a checkpoint may keep its seal. Then the members' own
+        # Another program that rewrites a checkpoint may keep its comment. Then the members' own
         # checksums must do.
         noted = any("/" not in member and member != "meta" for member in self._members)
         ours = any((e.compress_type, e.extract_version) == AS_WRITTEN for e in entries)

@@ -58,7 +58,7 @@ def make_decide(rule: Rule) -> Callable[[Table, float, bool, int, int], None]:
 
     @specialised(rule)
     def decide(table: Table, grad_scale: float, found_inf: bool, first: int, workers: int) -> None:
-        # Every worker finds the verdict for itself. The stored one is for the update and the host.
+        # Every worker finds the decision for itself. The stored one is for the update and the host.
         total = 0.0
         for index in range(table.group_count if table.measure != NOTHING else 0):
             total += table.totals[index].squares

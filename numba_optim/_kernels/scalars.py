@@ -12,7 +12,7 @@ from .._compiler.records import Record, accessor, record
 
 @record
 class Group(Record):
-    """Flags are 0.0 or 1.0, a choice is 0.0 at its default, and a limit of 0.0 is none."""
+    """A group's options as numbers: 1.0 for True, 0.0 for False or None, an index for a choice."""
 
     lr: float
     lr_scale: float
@@ -57,10 +57,10 @@ def features_of(h: Group, unscales: bool) -> int:
 
 
 class Scalars(NamedTuple):
-    """What the element rule needs for one step. The letters are those in `rule`."""
+    """What the element rule needs for one step. The letters are those in `update.py`."""
 
     scale: float
-    rescale: float  # a second factor of s, for one that float32 cannot hold
+    rescale: float  # a second factor on the gradient, if float32 cannot hold the whole one
     max_value: float
     l2: float
     beta1: float
@@ -77,7 +77,7 @@ class Scalars(NamedTuple):
     late_decay: float
     ahead: float  # with Nesterov momentum, ahead·m + (1−β1)·g takes the place of m
     average_gain: float  # 1 at a parameter's first step
-    carry: float  # how many steps' worth of movement a part of m has yet to give
+    carry: float  # the sum of β1^k over the steps to come, in which a part of m still moves p
 
 
 @dataclass(frozen=True)

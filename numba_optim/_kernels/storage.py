@@ -130,7 +130,7 @@ def make_read(operand: int, stored: Format, real: Type, spec: VectorSpec) -> Rea
 
 @functools.cache
 def make_write(operand: int, stored: Format, real: Type, spec: VectorSpec, dither: bool) -> Write:
-    """The noise that it takes is for `dither`, the stochastic rounding to 16 bits."""
+    """Make `write(at, x, noise)`. With `dither` it rounds to 16 bits at random, using the noise."""
     store = storer(operand, stored, spec)
     if stored.name not in HALVES:
         return store
@@ -155,7 +155,7 @@ def make_write(operand: int, stored: Format, real: Type, spec: VectorSpec, dithe
 # the low 7 the ratio of m to that. Each is the top of a float32 to which an offset has been added,
 # so it is linear near zero and logarithmic further out.
 ROOT_OFFSET, RATIO_OFFSET = 2.0**-70, 2.0**-3
-ROOT_SHIFT, RATIO_SHIFT = 23 - 2, 23 - 3  # all of float32's mantissa but 2 bits, and but 3
+ROOT_SHIFT, RATIO_SHIFT = 23 - 2, 23 - 3  # they keep 2 and 3 of float32's 23 mantissa bits
 ROOT_ZERO, RATIO_ZERO = (127 - 70) << 23, (127 - 3) << 23  # the offsets' bits
 LARGEST_ROOT, LARGEST_RATIO = 1.75 * 2.0**57, 29.875
 RATIO_BITS, RATIO_SIZE, RATIO_SIGN = 7, 63, 64
@@ -203,7 +203,7 @@ def _reals(array: NDArray[Any], part: type) -> NDArray[Any]:
 
 
 def decode_packed(packed: NDArray[np.unsignedinteger]) -> dict[str, NDArray[Any]]:
-    """On the host. uint32 holds the two codes of a complex element."""
+    """The two moments, as NumPy arrays. A uint32 holds the two codes of a complex element."""
     bits = _reals(packed.astype(packed.dtype.newbyteorder("=")), np.uint16).astype(np.intp)
     root, kind = ROOTS[bits >> RATIO_BITS], np.complex64 if packed.itemsize == 4 else np.float32
     m = np.where(bits & RATIO_SIGN, -root, root) * RATIOS[bits & RATIO_SIZE]
@@ -212,7 +212,7 @@ def decode_packed(packed: NDArray[np.unsignedinteger]) -> dict[str, NDArray[Any]
 
 
 def encode_packed(m: NDArray[Any], v: NDArray[Any]) -> NDArray[Any]:
-    """On the host, to the nearest codes."""
+    """The codes that are nearest to the moments in two NumPy arrays."""
     is_complex = m.dtype.kind == "c"
     first, second = (_reals(a.astype(complex if is_complex else float), float) for a in (m, v))
 

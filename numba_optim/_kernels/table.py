@@ -57,7 +57,7 @@ class Work(Record):
 
     squares: float
     step: int
-    factors: Factors  # neighbours mostly share them
+    factors: Factors  # rows with the same group and step count point to the same
 
 
 @record
@@ -67,23 +67,25 @@ class Row(Record):
     What every step uses comes first, so that many small arrays cost few cache lines.
     """
 
-    formats: Annotated[list[int], c_uint8 * (8 * FORMAT_WORDS)]  # these two choose the kernel
+    formats: Annotated[
+        list[int], c_uint8 * (8 * FORMAT_WORDS)
+    ]  # with `features`, they choose the kernel
     features: int
     size: int  # the elements to update
     chunk: int
     on_host: int  # the operands that are not in a GPU's memory
-    compact: int  # those that hold only the part that this step updates
+    compact: int  # the operands that hold only the sparse rows or the patch, like a gradient
     active: int  # whether it has a gradient
     group: int
     work: Work
-    kernels: int  # for the target's use
-    used: int
+    kernels: int  # on the CPU, the address of the `Entry` with its kernels
+    used: int  # the operands that it has
     irregular: int  # the operands that do not follow `Axis.dense`
     ndim: int
     layout: Axis  # the arrays' own axes
     axis_count: int  # 0 if the row is flat: its operands can be run through as they lie
     addresses: ByOperand
-    stored: int
+    stored: int  # the operands that the step writes
     key: int  # of stochastic rounding
     partials: Sum  # one for each chunk
     axes: Axis  # unless it is flat, the axes to walk, innermost first, from `origins`
@@ -99,7 +101,7 @@ class Decision(Record):
 @record
 class Table(Record):
     # Changes whenever the table is bound or edited. A signal handler can do that in the middle
-    # of a step, which then finds its ticket stale and starts again.
+    # of a step, which then finds another version than its own, and starts again.
     version: int
     row_count: int
     rows: Row
@@ -114,12 +116,12 @@ class Table(Record):
     measure: int
     grad_scale: float
     found_inf: int
-    # Those two may be one-element arrays on a GPU, which the host cannot read without a wait.
+    # `grad_scale` and `found_inf` may be one-element arrays on a GPU, which kernels read there.
     scale_address: int
     scale_size: int  # 0 if there is none
     found_address: int
     found_bits: int  # those of its bits that can make it true
-    decide: int  # for the target's use
+    decide: int  # on the CPU, the `Lazy.cell` of the rule's `decide`
 
 
 table_at, row_at, axis_at = accessor(Table), accessor(Row), accessor(Axis)

@@ -46,7 +46,7 @@ def descend(p: Lanes, m: Lanes, v: Lanes, k: Lanes, a: Lanes, s: Scalars, no_eps
 
 @jitable
 def within_modulus(z: Lanes, most: Lanes, epsilon: float) -> Lanes:
-    """Scale complex numbers back, by so much more that no rounding here can leave them outside."""
+    """Scale complex numbers back to just inside `most`, so that rounding leaves none outside."""
     size = magnitude(z)
     larger = where(size > lanes.other_part(size), size, lanes.other_part(size))
     unit = z / larger  # whose square cannot overflow

@@ -14,7 +14,7 @@ from .scalars import CONJUGATE, MODULUS, STOCHASTIC, STRIDED
 
 
 class Variant(NamedTuple):
-    """The algorithm is no part of it, since algorithms differ only in their `Scalars`."""
+    """The formats and features that a kernel is compiled for. All algorithms share the kernels."""
 
     formats: tuple[Format | None, ...]  # for each operand
     features: int = 0

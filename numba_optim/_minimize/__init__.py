@@ -85,7 +85,8 @@ def minimize(
     `(low, high)`, SciPy's `Bounds`, or a pair for each element. The run stops after `maxiter`
     steps, when no element of the projected gradient exceeds `gtol`, or when the loss has stayed
     within the relative distance `ftol` for 20 steps. `callback(x)` gets a copy after each step,
-    and may raise `StopIteration`. Other options go to `optimizer`. It works as SciPy's `method=`.
+    and may raise `StopIteration`. `progress` draws a bar. Other `options` go to `optimizer`. It
+    works as SciPy's `method=`.
 
     The result has `x`, `fun` and `jac` at that `x`, `nit`, `nfev`, `njev`, `success`, `status`,
     `message`, and `history` with `"fun"` and `"grad_norm"` before each step. To go on from it,

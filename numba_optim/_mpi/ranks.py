@@ -33,7 +33,7 @@ class Ranks:
 
     @contextlib.contextmanager
     def collective(self, action: str) -> Iterator[None]:
-        """If the block fails before its `agree`, all ranks raise. Till then it must not send."""
+        """If the block fails on any rank before its `agree`, all raise. It must not send till then."""
         self._action = action
         try:
             yield
@@ -85,7 +85,7 @@ _RANKS = MPI.Comm.Create_keyval(delete_fn=lambda comm, key, ranks: ranks.comm.Fr
 
 
 def ranks_of(comm: MPI.Intracomm) -> Ranks:
-    """It talks over a duplicate, so that a call left half-way cannot meet one of the user's."""
+    """They use a duplicate of `comm`, so that a failed call cannot match one of the user's."""
     if (ranks := comm.Get_attr(_RANKS)) is None:
         comm.Set_attr(_RANKS, ranks := Ranks(comm.Dup()))
     assert isinstance(ranks, Ranks)
@@ -171,7 +171,7 @@ class DistributedCpu(Cpu):
 
     def attach(self, plan: Plan) -> int:
         super().attach(plan)
-        return 0  # not even a small step may run at once
+        return 0  # even a small step must go through `run`, to meet the other ranks
 
     def run(self, plan: Plan, version: int, request: RunRequest, on_inf: OnInf) -> StepResult:
         table = plan.table

@@ -168,7 +168,7 @@ def _make_run(arrays: tuple[Type, ...], rule: Rule, decoupled: bool) -> Callable
         row.layout = axis_at(row[1])
         row.axes = row.layout[ndim]
         start_row(row, describe.unpack_description(given[0], found), IN_BITS)
-        # One by one, so that each call is compiled for its own operand.
+        # Not a loop, so that LLVM knows each call's operand as a constant.
         problem = _add(row, PARAM, given[0], extents) | _add(row, GRAD, given[1], extents)
         problem |= _add(row, EXP_AVG, given[2], extents) | _add(row, EXP_AVG_SQ, given[3], extents)
         if strided and problem == OVERLAPPING:
@@ -178,7 +178,7 @@ def _make_run(arrays: tuple[Type, ...], rule: Rule, decoupled: bool) -> Callable
         if axes.finish_operands(row) and strided:
             axes.arrange(row)
 
-        # Only after the checks, or LLVM would lose sight of these constants among their branches.
+        # Fill in the rest only after the checks, whose branches would hide these constants from LLVM.
         h = table.groups = group_at(axis_at(row[1])[ndim + most])
         table.rows, row.work, row.group = row, work_at(h[1]), 0
         table.factors = factors_at(row.work[1])

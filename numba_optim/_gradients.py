@@ -25,7 +25,7 @@ class SparseRows:
 
 @dataclass(frozen=True, eq=False)
 class Patch:
-    """The gradient `values` for `param[index]`, where `index` is made of integers, slices and `...`.
+    """The gradient `values` for `param[index]`, where `index` holds integers, slices and `...`.
 
     Only those elements and their moments are updated, weight decay included.
 

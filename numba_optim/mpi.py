@@ -85,7 +85,7 @@ class Sharded(OptimizerBase):
         self._shares = Shares(whole, [slice(*edge[comm.rank : comm.rank + 2]) for edge in edges])
         self._sums: dict[int, arrays.Array] = {}
         self._engine = Engine(rule, self._shares, options, DistributedCpu(self._ranks))
-        self._written = whole.written_memory, self._engine.state.written_memory
+        self._written = whole.regions, self._engine.state.regions
         self._summed: tuple[object, object] = None, None
 
     def _operand_options(self) -> object:

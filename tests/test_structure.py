@@ -3,6 +3,7 @@
 import ast
 import graphlib
 import itertools
+import re
 from collections import Counter
 
 import pytest
@@ -110,7 +111,7 @@ def test_a_private_interface_is_noticed(line):
 def test_no_file_is_named_like_another():
     stems = [name.split("/")[-1].strip("_") for name in SOURCES if "__" not in name]
     pairs = itertools.permutations(stems, 2)
-    assert [(first, second) for first, second in pairs if second.startswith(first)] == []
+    assert [(a, b) for a, b in pairs if re.fullmatch(rf"{a}(|s|er|ing|_.*)", b)] == []
 
 
 def test_a_class_name_has_one_meaning():

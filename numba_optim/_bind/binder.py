@@ -19,7 +19,7 @@ from .._kernels.operands import GRAD, PARAM
 from .._kernels.table import FINITENESS, GROUP_NORMS, NORM, NOTHING, Row, Table, table_at
 from .._result import TAKEN, StepResult
 from . import axes, describe
-from .plan import PLAIN, Plan, RunRequest, Target, outcome, with_arrays
+from .plan import PLAIN, Plan, Request, Target, outcome, with_arrays
 from .status import BAD_RATE, FAILED, FINE, FIRST_VERSION, REJECTED
 
 # The bits of `mode`: skip on inf or NaN; the gradients are a flat list; Python has checked params.
@@ -106,11 +106,8 @@ def bind_gradient(binding: Binding, row: Row, found: describe.Description) -> in
         if failed & 0xFFFF_FFFF or number[0] != binding.device_number:
             return REJECTED
     apart = row.size == 0 or found.trusted != 0 or _in_a_gap(binding, found.low, found.high)
-    return (
-        finish_row(binding.table, row)
-        if apart or axes.same_elements(row, GRAD, PARAM)
-        else REJECTED
-    )
+    is_safe = apart or axes.same_elements(row, GRAD, PARAM)
+    return finish_row(binding.table, row) if is_safe else REJECTED
 
 
 @jitable
@@ -167,9 +164,7 @@ class Binder(abc.ABC):
         self._bind: Callable[..., Answer] | None = None
 
     @abc.abstractmethod
-    def convert_or_raise(
-        self, given: Any, mode: int, status: int, held: list[Any]
-    ) -> tuple[Any, int]:
+    def handle_status(self, given: Any, mode: int, status: int, held: list[Any]) -> tuple[Any, int]:
         """Raise an error that names the cause, or return what to try next, and its mode."""
 
     def on_inf(self) -> None:  # noqa: B027
@@ -181,7 +176,7 @@ class Binder(abc.ABC):
         scale: object,
         found_inf: object,
         mode: int = 0,
-        request: RunRequest = PLAIN,
+        request: Request = PLAIN,
     ) -> StepResult:
         if scale is not None or found_inf is not None:
             scale, found_inf, mode, request = self._read_flags(scale, found_inf, mode, request)
@@ -200,12 +195,12 @@ class Binder(abc.ABC):
                 load_lazy(status)
             else:
                 kept.append(given)
-                given, mode = self.convert_or_raise(given, mode, status, answer)
+                given, mode = self.handle_status(given, mode, status, answer)
         return TAKEN
 
     def _read_flags(
-        self, grad_scale: object, found_inf: object, mode: int, request: RunRequest
-    ) -> tuple[float | None, bool | None, int, RunRequest]:
+        self, grad_scale: object, found_inf: object, mode: int, request: Request
+    ) -> tuple[float | None, bool | None, int, Request]:
         download = self.target.download
         scale = None if grad_scale is None else as_grad_scale(grad_scale, download)
         if found_inf is DETECT:

@@ -113,9 +113,7 @@ class Tensor(Record):
 ARRAY, SCALAR, DESCRIBED, BUFFER, DLPACK = range(1, 6)
 MOST_TYPES, DTYPE_NUMBERS, ON_CPU, STRIDES_AND_FORMAT = 64, 512, 1, 0x1C
 FOREIGN_ORDER = ord(">" if sys.byteorder == "little" else "<")
-STANDARD, NATIVE, PAIR, LONG = (
-    b"=@Zl"  # characters in a buffer's format. After "=", "l" has 4 bytes
-)
+STANDARD, NATIVE, PAIR, LONG = b"=@Zl"  # in a buffer's format. After "=", "l" has four bytes
 DLPACK_KINDS = {"i": 0, "f": 2, "bfloat": 4, "c": 5}
 
 
@@ -126,9 +124,7 @@ class LearnedTypes(Record):
     count: int
     types: Annotated[list[int], ctypes.c_int64 * MOST_TYPES]
     protocols: Annotated[list[int], c_uint8 * MOST_TYPES]
-    details: Annotated[
-        list[int], ctypes.c_int64 * MOST_TYPES
-    ]  # a scalar's format, or DLPack's function
+    details: Annotated[list[int], ctypes.c_int64 * MOST_TYPES]  # a format, or DLPack's function
     by_number: Annotated[list[int], c_uint8 * DTYPE_NUMBERS]
     by_character: Annotated[list[int], c_uint8 * 256]
     by_kind_and_size: Annotated[list[int], c_uint8 * (256 * 32)]

@@ -11,12 +11,12 @@ import numpy as np
 from .._compiler.process import reraise_from_handler
 from .._inputs import trees
 from .._inputs.arrays import as_view, current_stream, is_tensor_type
-from .._inputs.parameters import CHANGED, Parameters, WrittenMemory
+from .._inputs.parameters import CHANGED, Parameters, Regions
 from .._kernels.formats import is_floating
 from .._result import StepResult
 from . import binder, describe, gradient_tree
 from .leaves import for_binding
-from .plan import PLAIN, Plan, RunRequest, Target, with_arrays
+from .plan import PLAIN, Plan, Request, Target, with_arrays
 
 # An array's address, and all else that its description depends on. They are read at every step.
 # Numba is slow to give an address, so the object that owns the memory stands for it.
@@ -50,9 +50,7 @@ def _reader(kind: type) -> Callable[[Any], Facts] | None:
 
 
 class DeviceBinder(gradient_tree.TreeBinder):
-    def __init__(
-        self, plan: Plan, target: Target, parameters: Parameters, state: WrittenMemory
-    ) -> None:
+    def __init__(self, plan: Plan, target: Target, parameters: Parameters, state: Regions) -> None:
         super().__init__(plan, target, parameters, state)
         self._owners = parameters.arrays
         self._readers = [_reader(owner.__class__) or id for owner in self._owners]
@@ -67,7 +65,7 @@ class DeviceBinder(gradient_tree.TreeBinder):
         scale: object,
         found_inf: object,
         mode: int = 0,
-        request: RunRequest = PLAIN,
+        request: Request = PLAIN,
     ) -> StepResult:
         self.target.check_device({})  # refuses a forked child, before any call to the runtime
         arrays = trees.match(self.parameters.root, given, gradient_tree.MISMATCH)
@@ -97,7 +95,7 @@ class DeviceBinder(gradient_tree.TreeBinder):
                 streams[last[1].stream] = None
         if tensor is not None:
             streams[current_stream(tensor)] = None
-        request = RunRequest(streams=tuple(streams), unordered=request.unordered)
+        request = Request(streams=tuple(streams), unordered=request.unordered)
         if others:
             gradients = self.checked(arrays, others)
             for slot, gradient in zip(others, gradients, strict=True):
@@ -105,7 +103,7 @@ class DeviceBinder(gradient_tree.TreeBinder):
             request = with_arrays(request, (gradient.values for gradient in gradients))
         return super().step(leaves, scale, found_inf, mode | binder.AS_LEAVES, request)
 
-    def _check_params(self) -> RunRequest:
+    def _check_params(self) -> Request:
         parameters, owners = self.parameters, self._owners
         arrays = trees.match(parameters.root, parameters.tree, CHANGED, gradients=False)
         facts = list(map(operator.call, self._readers, owners))

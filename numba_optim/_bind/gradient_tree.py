@@ -14,7 +14,7 @@ from .._compiler.records import Record, accessor, record, words_at
 from .._errors import warn
 from .._inputs import values
 from .._inputs.arrays import host_view
-from .._inputs.parameters import Parameters, WrittenMemory
+from .._inputs.parameters import Parameters, Regions
 from .._inputs.trees import Node, is_container, match
 from .._kernels.operands import PARAM
 from .._kernels.table import Row
@@ -240,12 +240,10 @@ MISMATCH = "the gradients do not mirror the parameters"
 
 
 class TreeBinder(Binder):
-    def __init__(
-        self, plan: Plan, target: Target, parameters: Parameters, state: WrittenMemory
-    ) -> None:
+    def __init__(self, plan: Plan, target: Target, parameters: Parameters, state: Regions) -> None:
         self.parameters, self._tree = parameters, Tree()
         super().__init__(plan, target, bind_tree, self._tree.here)
-        self._written = parameters.written_memory, state
+        self._written = parameters.regions, state
         self.warned = False
 
         views = [*parameters.views, *(view for _, view in parameters.bases.values())]
@@ -271,9 +269,7 @@ class TreeBinder(Binder):
                 RuntimeWarning,
             )
 
-    def convert_or_raise(
-        self, given: Any, mode: int, status: int, held: list[Any]
-    ) -> tuple[Any, int]:
+    def handle_status(self, given: Any, mode: int, status: int, held: list[Any]) -> tuple[Any, int]:
         parameters = self.parameters
         if status == OTHER_TREE:
             return match(parameters.root, given, MISMATCH), mode | AS_LEAVES

@@ -7,6 +7,7 @@ into such a form, or refuses with the reason.
 import itertools
 import operator
 from collections.abc import Sequence
+from types import EllipsisType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +19,7 @@ from .._compiler.jit import count_ones, jitable, least
 from .._compiler.records import bytes_at, clear, ints_at, on_stack, words_at
 from .._gradients import Patch, SparseRows
 from .._inputs.arrays import Array, Download, View, as_view, host_view, on_host
-from .._inputs.parameters import Parameters, WrittenMemory
+from .._inputs.parameters import Parameters, Regions
 from .._kernels import formats
 from .._kernels.formats import COMPLEX, FLOAT32, FLOAT64, INT32, INT64, KIND, item_size
 from .._kernels.operands import GRAD, PARAM
@@ -302,9 +303,7 @@ def _sparse(given: SparseRows, param: View, what: str, download: Download) -> Gr
     if values.on_device and indices.ndim == 1 and np.unique(rows % (length or 1)).size == rows.size:
         return Gradient(values, rows)
     # Compiled code adds up repeated rows, which it can do only in C order and in a wide dtype.
-    dtype = np.promote_types(
-        formats.compute_dtype(values.dtype), formats.compute_dtype(param.dtype)
-    )
+    dtype = np.promote_types(*map(formats.compute_dtype, (values.dtype, param.dtype)))
     flat = np.require(on_host(values, download), dtype, ["C", "A"]).reshape(rows.size, *row_shape)
     return Gradient(host_view(flat), rows)
 
@@ -313,9 +312,7 @@ def _patch(given: Patch, param: View, what: str, download: Download) -> Gradient
     items = given.index if isinstance(given.index, tuple) else (given.index,)
     for item in items:
         whole = hasattr(item, "__index__") and not isinstance(item, bool | np.bool_)
-        if not (
-            (whole and np.ndim(item) == 0) or item is None or item is ... or isinstance(item, slice)
-        ):
+        if not ((whole and np.ndim(item) == 0) or isinstance(item, slice | EllipsisType | None)):
             raise TypeError(
                 f"the index in {what} holds a {type(item).__name__}; a Patch takes integers, "
                 "slices and ..., and SparseRows takes a list of rows"
@@ -347,7 +344,7 @@ def check_gradients(
     leaves: list[Any],
     slots: Sequence[int],
     parameters: Parameters,
-    written: Sequence[WrittenMemory],
+    written: Sequence[Regions],
     target: plan.Target,
 ) -> list[Gradient]:
     """Convert some gradients, having made sure that a step would not write them."""
@@ -364,8 +361,8 @@ def check_gradients(
             own = host_view(np.asarray(param.owner)[*gradient.part, ...])
         if own is None or not gradient.values.same_elements(own):
             readers[f"the gradient of {label}"] = gradient.values
-    for written_memory in written:
-        written_memory.refuse_overlap(readers.items())
+    for regions in written:
+        regions.refuse_overlap(readers.items())
     target.check_device(readers)
     return gradients
 

@@ -88,21 +88,19 @@ class Plan:
 OnInf = Callable[[], None] | None  # called once a norm is known not to be finite
 
 
-class RunRequest(NamedTuple):
+class Request(NamedTuple):
     """What a step needs that is not in the table."""
 
     on_device: Mapping[str, View] = {}  # "grad_scale" and "found_inf", if they are
     serial: bool = False  # no threads may be started
     streams: tuple[int, ...] = ()  # of the arrays on a GPU. The step runs on the first
-    unordered: tuple[
-        object, ...
-    ] = ()  # GPU arrays that name no stream, so that DLPack must order them
+    unordered: tuple[object, ...] = ()  # GPU arrays with no stream, which DLPack must order
 
 
-PLAIN = RunRequest()
+PLAIN = Request()
 
 
-def with_arrays(request: RunRequest, arrays: Iterable[View]) -> RunRequest:
+def with_arrays(request: Request, arrays: Iterable[View]) -> Request:
     views = [view for view in arrays if view.on_device]
     streams = dict.fromkeys([*request.streams, *(v.stream for v in views if v.stream is not None)])
     unordered = (*request.unordered, *(view.owner for view in views if view.stream is None))
@@ -139,9 +137,7 @@ class Target(Protocol):
     def attach(self, plan: Plan) -> int:
         """Prepare to run a plan. Returns the value for `Binding.run`."""
 
-    def run(
-        self, plan: Plan, version: int, request: RunRequest, on_inf: OnInf
-    ) -> StepResult | None:
+    def run(self, plan: Plan, version: int, request: Request, on_inf: OnInf) -> StepResult | None:
         """Measure, decide and update: whole, or not at all. None if `version` is stale."""
 
     def upload(self, array: Array) -> View:

@@ -256,9 +256,7 @@ def _functional_error(target: str, place: Place) -> float:
     return max(reference.errors(*out)) if copied else math.inf
 
 
-def _run_check(
-    name: str, limit: float, measure: Callable[..., float], *arguments: object
-) -> Report:
+def _attempt(name: str, limit: float, measure: Callable[..., float], *arguments: object) -> Report:
     """One failure must not hide the other results from a bug report."""
     try:
         error = measure(*arguments)
@@ -279,9 +277,9 @@ def _checks(target: str, only: str) -> Iterator[Report]:
             yield {"name": name, "result": "not run", "detail": "not installed for this device"}
         else:
             limit = case.limit or LIMITS[COMPLEX_PARTS.get(case.dtype, case.dtype)]
-            yield _run_check(name, limit, _error, case, target, place)
+            yield _attempt(name, limit, _error, case, target, place)
     if only in (name := "functional, out, half_out"):
-        yield _run_check(name, LIMITS["float32"], _functional_error, target, own)
+        yield _attempt(name, LIMITS["float32"], _functional_error, target, own)
 
 
 def run(requested: str, only: str, elements: int | None) -> Report:

@@ -20,7 +20,7 @@ from .jit import CallSite, Value, intrinsic, jitable
 from .process import uninterrupted, wait_at_fork
 from .records import WORD
 
-IntFunction = Callable[..., int]
+CFunction = Callable[..., int]
 T = TypeVar("T")
 # LLVM has one namespace for the process, in which the package may be imported more than once.
 _PREFIX = next(
@@ -60,7 +60,7 @@ def compiler_lock() -> Iterator[None]:
         yield
 
 
-def c_function(function: IntFunction, settings: object = (), parallel: bool = False) -> int:
+def c_function(function: CFunction, settings: object = (), parallel: bool = False) -> int:
     """Compile or load `function`, and give its address. `settings` must tell closures apart."""
     is_stock = parallel or jit.PIPELINE == "stock"
     origin = function.__module__, function.__code__.co_qualname, settings, parallel
@@ -84,7 +84,7 @@ def c_function(function: IntFunction, settings: object = (), parallel: bool = Fa
         return int(_libraries[entry].get_pointer_to_function(entry))
 
 
-def _build_with_njit(function: IntFunction, parallel: bool) -> tuple[codegen.CodeLibrary, str]:
+def _build_with_njit(function: CFunction, parallel: bool) -> tuple[codegen.CodeLibrary, str]:
     signature = numba.int64(*[numba.int64] * function.__code__.co_argcount)
     options = {"error_model": "numpy", "boundscheck": False, "no_cpython_wrapper": True}
     (compiled,) = numba.njit(signature, parallel=parallel, **options)(function).overloads.values()
@@ -127,9 +127,7 @@ class Lazy:
     hands it back to Python, which passes it to `load_lazy` and tries again.
     """
 
-    def __init__(
-        self, function: IntFunction, settings: object = (), parallel: bool = False
-    ) -> None:
+    def __init__(self, function: CFunction, settings: object = (), parallel: bool = False) -> None:
         self._recipe = function, settings, parallel
         self._cell = ctypes.c_int64(-id(immortal(self)))
         self.cell = ctypes.addressof(self._cell)
@@ -140,7 +138,7 @@ class Lazy:
         return self._cell.value
 
     @functools.cached_property
-    def call(self) -> IntFunction:
+    def call(self) -> CFunction:
         """For Python, which may pass bytes for an address. It releases the GIL."""
         count = self._recipe[0].__code__.co_argcount
         return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * count)(self.address())
@@ -150,7 +148,7 @@ def load_lazy(token: int) -> None:
     ctypes.cast(-token, ctypes.py_object).value.address()
 
 
-def lazily(function: IntFunction) -> Callable[[], int]:
+def lazily(function: CFunction) -> Callable[[], int]:
     """Make a jitable function that gives the address of a `Lazy`, or its token."""
     return symbol(function.__name__, Lazy(function).cell, read=True)
 

@@ -72,19 +72,15 @@ def _let_go() -> None:
     global_compiler_lock.release()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_before_fork, after_in_parent=_let_go, after_in_child=_let_go)
-
 _SIGNALS = sorted(map(int, signal.valid_signals()))
 _sigaction = ctypes.PyDLL(None).sigaction if os.name == "posix" else None
-_Action = ctypes.c_int64 * 32  # room for any system's `struct sigaction`
 _get_c_handler, _set_c_handler = python_api("PyOS_getsig", 1), python_api("PyOS_setsig", 2)
 
 
 def _set_handler(number: int, handler: Callable[..., object]) -> None:
     """`signal.signal`, but keep what C code has installed over Python's handler, and its flags."""
     if _sigaction:
-        _sigaction(number, None, action := _Action())
+        _sigaction(number, None, action := (ctypes.c_int64 * 32)())  # any system's fits
         put_back = functools.partial(_sigaction, number, action, None)
     else:
         put_back = functools.partial(_set_c_handler, number, _get_c_handler(number))
@@ -149,13 +145,14 @@ def _inherited_a_pool() -> bool:
 _forked = _inherited_a_pool()
 
 
-def _note_fork() -> None:
+def _in_child() -> None:
     global _forked  # noqa: PLW0603
     _forked = True
+    _let_go()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_note_fork)
+    os.register_at_fork(before=_before_fork, after_in_parent=_let_go, after_in_child=_in_child)
 
 
 def _openmp_settings() -> list[tuple[Callable[[int], object], int]]:

@@ -248,7 +248,5 @@ def tuple_loader(count: int) -> Callable[[list[int]], tuple[int, ...]]:
 @intrinsic(lambda wide: types.NamedUniTuple(types.float32, len(wide), wide.instance_class))
 def narrow(site: CallSite, wide: Value) -> Value:
     """A named tuple of float64s, in float32."""
-    items = cgutils.unpack_tuple(site.builder, wide)
-    return cgutils.pack_array(
-        site.builder, [site.builder.fptrunc(x, ir.FloatType()) for x in items]
-    )
+    builder, items = site.builder, cgutils.unpack_tuple(site.builder, wide)
+    return cgutils.pack_array(builder, [builder.fptrunc(x, ir.FloatType()) for x in items])

@@ -8,7 +8,7 @@ from time import perf_counter
 import numba
 import numpy as np
 
-from .._bind.plan import OnInf, Plan, RunRequest, Target, outcome
+from .._bind.plan import OnInf, Plan, Request, Target, outcome
 from .._compiler import machine_code, memory, process
 from .._inputs.arrays import Array, View, host_view
 from .._result import StepResult
@@ -96,9 +96,7 @@ class Cpu(Target):
         plan.table.decide = sequence.decider(plan.rule).cell
         return sequence.serial.cell
 
-    def run(
-        self, plan: Plan, version: int, request: RunRequest, on_inf: OnInf
-    ) -> StepResult | None:
+    def run(self, plan: Plan, version: int, request: Request, on_inf: OnInf) -> StepResult | None:
         return outcome(plan, on_inf) if self._pass(plan, version, 0, request.serial) else None
 
     def _pass(self, plan: Plan, version: int, omit: int, serial: bool = False) -> bool:

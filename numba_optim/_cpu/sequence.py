@@ -210,7 +210,7 @@ _sharer = lazily(_share)
 
 
 def _run(address: int, version: int, parts: int, omit: int) -> int:
-    """Run a bound step on `parts` threads. 0 is one that holds the GIL, and declines large steps."""
+    """Run a bound step on `parts` threads. With 0 the GIL is held, so a large step is declined."""
     table, share = table_at(address), _sharer()
     if table.version != version:
         return STALE

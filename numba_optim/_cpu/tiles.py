@@ -149,9 +149,7 @@ def _copy_tile(
 
 
 @jitable
-def _set_up_cursors(
-    row: Row, used: int, cursors: Cursor, scratch: int
-) -> tuple[int, int, int, int]:
+def _open_cursors(row: Row, used: int, cursors: Cursor, scratch: int) -> tuple[int, int, int, int]:
     """Gives the number of streams, and a tile's width, lines and pitch."""
     inner, outer = row.axes, row.axes[1]
     joined, count, buffered_bytes = inner.extent < SHORT, 0, 0
@@ -198,7 +196,7 @@ def make_walk(invoke: Invoke) -> Callable[[int, Table, Row, int, int, int, int],
     ) -> None:
         cursors, addresses = new_cursors(), new_addresses()
         used, stored = (row.used & MEASURED, 0) if partial else (row.used, row.stored)
-        count, most_columns, most_lines, pitch = _set_up_cursors(row, used, cursors, scratch)
+        count, most_columns, most_lines, pitch = _open_cursors(row, used, cursors, scratch)
         length, height = row.axes.extent, row.axes[1].extent
         joined, last_tile = length < SHORT, 0
         while start < stop:

@@ -52,7 +52,7 @@ class Engine:
         self.plan = Plan(rule, shapes, len(groups.options))
         self.plan.table.counts = self.state.counts.address
         binder = gpu_arrays.DeviceBinder if target.download else gradient_tree.TreeBinder
-        self.binder = binder(self.plan, target, parameters, self.state.written_memory)
+        self.binder = binder(self.plan, target, parameters, self.state.regions)
         self.step_lock: Any = None  # once compiled code has held the optimizer
         self._edited: set[tuple[int, str]] = set()  # a group's number, and an option
         self._quick_options: list[QuickOption] = []

@@ -22,7 +22,7 @@ from .._errors import warn
 from .._gradients import Patch, SparseRows
 from .._inputs.arrays import View, is_tensor, tell_autograd, writable_view
 from .._inputs.options import as_record, parse
-from .._inputs.parameters import WrittenMemory
+from .._inputs.parameters import Regions
 from .._inputs.values import beta, non_negative, whole_number
 from .._kernels import operands as op
 from .._kernels.formats import BFLOAT16, COMPLEX, FLOAT16, KIND, item_size
@@ -150,9 +150,7 @@ class BufferBinder(Binder):
     def __init__(self, rule: Rule, target: plan.Target) -> None:
         super().__init__(plan.Plan(rule, [(1,) * MOST_AXES], groups=1), target, bind_buffers, 0)
 
-    def convert_or_raise(
-        self, given: Any, mode: int, status: int, held: list[Any]
-    ) -> tuple[Any, int]:
+    def handle_status(self, given: Any, mode: int, status: int, held: list[Any]) -> tuple[Any, int]:
         assert not mode & PARAMS_CHECKED, "compiled code has rejected what Python passed"
         raise NeedsPythonChecks
 
@@ -288,7 +286,7 @@ def _refuse_overlap(views: dict[str, View], in_place: bool) -> None:
     results = INPUTS if in_place else RESULTS
     written = {label: views[label] for label in (*results, "half_out") if label in views}
     replaced_by = {"grad": results[0], **dict(zip(INPUTS, results, strict=True))}
-    WrittenMemory(written).refuse_overlap(
+    Regions(written).refuse_overlap(
         (label, views[label])
         for label, result in replaced_by.items()
         if label != result and not views[label].same_elements(views[result])

@@ -9,7 +9,7 @@ from .._bind.plan import Target
 from .._compiler.memory import LINE, PAGE
 from .._inputs import arrays
 from .._inputs.groups import Groups
-from .._inputs.parameters import Parameters, WrittenMemory
+from .._inputs.parameters import Parameters, Regions
 from .._kernels.formats import DType
 from .._kernels.operands import OPERANDS
 
@@ -36,7 +36,7 @@ class State:
                 places.append((slot, entry, end, dtype))
                 end += size
         arena = target.zeros(end)
-        self.written_memory = WrittenMemory({"the optimizer's state": arena})
+        self.regions = Regions({"the optimizer's state": arena})
         self.views: list[dict[str, arrays.View]] = [{} for _ in parameters.views]
         for slot, entry, offset, dtype in places:
             param = parameters.views[slot]

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .._bind.plan import OnInf, Plan, RunRequest, Target
+from .._bind.plan import OnInf, Plan, Request, Target
 from .._compiler.process import uninterrupted
 from .._inputs.arrays import Array, Download, View, dense_strides, host_view
 from .._kernels.table import NORM, NOTHING, Decision, Table
@@ -175,9 +175,7 @@ class Gpu(Target):
                 "steps overwrite; call step() after the capture, or after each replay"
             )
 
-    def run(
-        self, plan: Plan, version: int, request: RunRequest, on_inf: OnInf
-    ) -> StepResult | None:
+    def run(self, plan: Plan, version: int, request: Request, on_inf: OnInf) -> StepResult | None:
         stream, *others = request.streams or (0,)
         queue, table_copy, address = self.queue, self._table, self._vendor.address
         table = table_copy.table
@@ -197,9 +195,8 @@ class Gpu(Target):
             pending = None
             if words or staged or undecided or request.unordered:
                 pending = queue.begin_step(DECISION_ROOM + staged + 8 * words)
-                pending.exports += [
-                    export(each, stream, self._vendor) for each in request.unordered
-                ]
+                for array in request.unordered:
+                    pending.exports.append(export(array, stream, self._vendor))
                 before, copies = self._copies(pending, staging, block, changed, stream)
                 if undecided:
                     pending.pinned[:DECISION_BYTES] = 0
@@ -212,10 +209,8 @@ class Gpu(Target):
                 before[:0] = self._joining(stream, others)
                 after += [(address("order_after"), each, queue.latest.handle, 0) for each in others]
             calls = [*before, *[launch.on(stream) for launch in table_copy.launches], *after]
-            call_list, result = (
-                self._device.call_list(plan.address, calls),
-                pending and pending.result,
-            )
+            call_list = self._device.call_list(plan.address, calls)
+            result = pending and pending.result
 
             known, self._steps, queue.idle = self._steps, None, False
             with uninterrupted() if staging and staging.returning else contextlib.nullcontext():
@@ -267,7 +262,7 @@ class Gpu(Target):
         return calls
 
 
-def _name_device_numbers(table: Table, request: RunRequest) -> bool:
+def _name_device_numbers(table: Table, request: Request) -> bool:
     """Tell the table where `grad_scale` and `found_inf` are, if one is on the device."""
     if scale := request.on_device.get("grad_scale"):
         table.scale_address, table.scale_size = scale.address, scale.dtype.itemsize

@@ -167,8 +167,8 @@ _new_context = on_stack(types.int64)
 def _run_calls(call_list: int, version: int) -> int:
     """Make all the calls in a list, with no room for a signal handler between two of them.
 
-    It starts with the address of the table's version, the calls that get and set the current device, the device,
-    and the number of calls. Returns 0, STALE or the runtime's error.
+    It starts with the address of the table's version, the calls that get and set the current
+    device, the device, and the number of calls. Returns 0, STALE_VERSION or the runtime's error.
     """
     head, previous = words_at(call_list), _new_context()
     if words_at(head[0])[0] != version:

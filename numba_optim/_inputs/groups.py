@@ -96,9 +96,7 @@ def name_members(groups: Any, parameters: Parameters) -> list[dict[str, Any]]:
     groups = plain(groups)
     if not isinstance(groups, list | tuple) or not all(isinstance(g, Mapping) for g in groups):
         raise TypeError('groups must be a list of dicts, like [{"params": ["b"], "lr": 0.1}]')
-    by_identity = {
-        id(parameters.whole.arrays[slot]): name for name, slot in parameters.index.items()
-    }
+    by_identity = dict(zip(map(id, parameters.whole.arrays), parameters.names, strict=True))
     owner: dict[str, int] = {}
     named, finder = [], Finder(parameters)
     for number, group in enumerate(groups):

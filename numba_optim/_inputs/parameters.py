@@ -38,7 +38,7 @@ class Parameters:
                 f"parameter {kinds[True]!r} is on a GPU and {kinds[False]!r} is a NumPy array; "
                 "move them to one device, or give each device its own optimizer"
             )
-        self.on_device, self.written_memory = True in kinds, WrittenMemory(self.labelled)
+        self.on_device, self.regions = True in kinds, Regions(self.labelled)
         self.bases: dict[int, tuple[str, View]] = {}
         self._exports: list[memoryview] = []
         for label, view in self.labelled.items():
@@ -155,7 +155,7 @@ def _culprit(suspects: Mapping[str, View], view: View) -> str:
     raise AssertionError("an overlap was found, but not its other half")
 
 
-class WrittenMemory:
+class Regions:
     """The memory of arrays that a step writes. It finds any overlap, without trying every pair."""
 
     def __init__(self, views: Mapping[str, View]) -> None:

@@ -151,9 +151,8 @@ def _what_fits(contents: Contents, archive: Archive, saved: Any) -> list[tuple[s
     for name in saved["state"]:
         entries = [entry for entry in ("param", *ENTRIES) if _member(entry, name) in dtypes]
         (shape,) = {_shape(archive, dtypes, entry, name) for entry in entries}
-        if contents.has_parameter(
-            name, shape, dtypes[_member("param", name)].startswith("complex")
-        ):
+        is_complex = dtypes[_member("param", name)].startswith("complex")
+        if contents.has_parameter(name, shape, is_complex):
             wanted += [(entry, name) for entry in entries]
         else:
             saved["state"][name] = None

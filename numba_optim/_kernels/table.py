@@ -67,9 +67,7 @@ class Row(Record):
     What every step uses comes first, so that many small arrays cost few cache lines.
     """
 
-    formats: Annotated[
-        list[int], c_uint8 * (8 * FORMAT_WORDS)
-    ]  # with `features`, they choose the kernel
+    formats: Annotated[list[int], c_uint8 * (8 * FORMAT_WORDS)]  # these two pick a kernel
     features: int
     size: int  # the elements to update
     chunk: int

@@ -142,9 +142,7 @@ class Exchange:
             block = self._scratch[0].view(dtype) if direct is None else direct
             offsets = offsets if direct is None else bucket[0].starts
             for array, span, place in _spans(bucket, me, offsets[me]):
-                block[place] = shares[array][
-                    self._local(array, span)
-                ]  # no copy if they are the same memory
+                block[place] = shares[array][self._local(array, span)]  # often the same memory
             self._comm.Allgatherv(MPI.IN_PLACE, _message(block, counts, offsets))
             for rank, offset in enumerate(offsets) if direct is None else ():
                 for array, span, place in _spans(bucket, rank, offset):

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
-from .._bind.plan import OnInf, Plan, RunRequest, outcome
+from .._bind.plan import OnInf, Plan, Request, outcome
 from .._compiler.records import column
 from .._cpu.cpu_target import Cpu
 from .._cpu.sequence import NO_APPLY, NO_MEASURE
@@ -33,7 +33,7 @@ class Ranks:
 
     @contextlib.contextmanager
     def collective(self, action: str) -> Iterator[None]:
-        """If the block fails on any rank before its `agree`, all raise. It must not send till then."""
+        """If the block fails on a rank before its `agree`, all raise. It must not send before."""
         self._action = action
         try:
             yield
@@ -173,7 +173,7 @@ class DistributedCpu(Cpu):
         super().attach(plan)
         return 0  # even a small step must go through `run`, to meet the other ranks
 
-    def run(self, plan: Plan, version: int, request: RunRequest, on_inf: OnInf) -> StepResult:
+    def run(self, plan: Plan, version: int, request: Request, on_inf: OnInf) -> StepResult:
         table = plan.table
         self._pass(plan, version, NO_MEASURE | NO_APPLY)  # compiling could fail on one rank alone
         numbers = [ctypes.string_at(group.here, Group.schedule.offset) for group in plan.groups]  # type: ignore[attr-defined]

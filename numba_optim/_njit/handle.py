@@ -19,7 +19,7 @@ from numba import errors, extending, types
 
 from .._bind.binder import AS_LEAVES, Binding, bind_whole, open_step
 from .._bind.describe import Description, describe_on_stack, new_description, unpack_description
-from .._bind.plan import RunRequest
+from .._bind.plan import Request
 from .._bind.status import FINE, REJECTED
 from .._compiler import cpython as py
 from .._compiler import machine_code, memory, process
@@ -285,7 +285,7 @@ class OptimizerHandle:
         with engine.exclusive():
             _check_compiled_use(engine)
             # Serial, since the caller may itself be one of Numba's threads.
-            result = engine.binder.step(grads, scale, found, AS_LEAVES, RunRequest(serial=True))
+            result = engine.binder.step(grads, scale, found, AS_LEAVES, Request(serial=True))
             self._lock.fields.warns = not engine.binder.warned
             if self._fields.phase == STEP_FAILED:  # the caller has caught the error, and goes on
                 self._start_running()
@@ -306,8 +306,11 @@ def allow_as_argument(cls: type) -> None:
 
 
 @extending.overload_attribute(HandleType, "steps")
-def _overload_steps(optimizer: Any) -> object:
-    return lambda optimizer: words_at(_fields_at(optimizer.address).counts)[0]
+def _typed_steps(optimizer: Any) -> object:
+    def steps(optimizer: Any) -> int:
+        return words_at(_fields_at(optimizer.address).counts)[0]
+
+    return steps
 
 
 def _is_given(kind: object) -> bool:
@@ -315,9 +318,7 @@ def _is_given(kind: object) -> bool:
 
 
 @extending.overload_method(HandleType, "step", jit_options={"fastmath": False})
-def _overload_step(
-    optimizer: Any, grads: Any, grad_scale: Any = None, found_inf: Any = None
-) -> Any:
+def _typed_step(optimizer: Any, grads: Any, grad_scale: Any = None, found_inf: Any = None) -> Any:
     is_tuple = isinstance(grads, types.BaseTuple)
     unscales, flagged = _is_given(grad_scale), _is_given(found_inf)
     for kind in grads if is_tuple else (grads,):

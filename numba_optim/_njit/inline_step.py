@@ -178,7 +178,7 @@ def _make_run(arrays: tuple[Type, ...], rule: Rule, decoupled: bool) -> Callable
         if axes.finish_operands(row) and strided:
             axes.arrange(row)
 
-        # Fill in the rest only after the checks, whose branches would hide these constants from LLVM.
+        # Only now, since the checks' branches would hide these constants from LLVM.
         h = table.groups = group_at(axis_at(row[1])[ndim + most])
         table.rows, row.work, row.group = row, work_at(h[1]), 0
         table.factors = factors_at(row.work[1])

@@ -32,7 +32,7 @@ def test_amd_code_objects(architecture):
         assert kernel["target"].endswith(architecture)
         assert kernel["scratch"] == 0, name
         assert len(set(barriers(kernel))) == 1, f"{name}: the barriers are {barriers(kernel)}"
-    assert barriers(report["decide: adam, plain"]) == (0, 0, 0)
+    assert barriers(report["decide: Adam, plain"]) == (0, 0, 0)
 
     plain = report["update: float32"]
     assert plain["vgprs"] <= 64

@@ -25,6 +25,10 @@ PEERS = {
     "optax": make.optax_jitted,
     "scikit-learn": make.scikit_learn,
 }
+# all-MiniLM-L6-v2: 103 tensors, 22,713,216 elements. The embeddings, six layers and the pooler.
+DENSE, NORM = [(384, 384), (384,)], [(384,), (384,)]
+LAYER = [*DENSE * 4, *NORM, (1536, 384), (1536,), (384, 1536), (384,), *NORM]
+MINI_LM = [(30522, 384), (512, 384), (2, 384), *NORM, *LAYER * 6, *DENSE]
 TORCH_FIRST_STEP = """
 import torch
 p = torch.ones(100)
@@ -111,6 +115,18 @@ ROWS = {
     "numba_optim.torch, 2^25": lambda: {
         OURS: make.ours_for_torch(LARGE),
         "torch fused": make.torch_fused(LARGE),
+    },
+    "numba_optim.torch, 50 tensors of 10,000, with p.data replaced": lambda: {
+        OURS: make.ours_for_torch([10_000] * 50, before=make.replace_memory),
+        "torch fused": make.torch_fused([10_000] * 50, before=make.replace_memory),
+    },
+    "numba_optim.torch, 200 tensors of 1,000, with p.data replaced": lambda: {
+        OURS: make.ours_for_torch([1000] * 200, before=make.replace_memory),
+        "torch fused": make.torch_fused([1000] * 200, before=make.replace_memory),
+    },
+    "numba_optim.torch, MiniLM's shapes, with clipping": lambda: {
+        OURS: make.ours_for_torch(MINI_LM, max_grad_norm=1.0),
+        "torch fused": make.torch_fused(MINI_LM, before=make.clip),
     },
     "numba_optim.torch, RAdam on 2^23": lambda: {
         OURS: make.ours_for_torch([2**23], "RAdam"),

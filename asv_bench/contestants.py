@@ -68,7 +68,7 @@ def ours_after_zero_gradients(shapes, idle_steps):
     return lambda turn: opt.step(zeros[turn])
 
 
-def _torch(make, shapes, dtype=torch.float32, scaled=False):
+def _torch(make, shapes, dtype=torch.float32, scaled=False, before=None):
     params, grads = data(shapes)
     tensors = [torch.tensor(p, dtype=dtype) for p in params]
     grads = [[torch.tensor(g, dtype=dtype) for g in each] for each in grads]
@@ -80,6 +80,8 @@ def _torch(make, shapes, dtype=torch.float32, scaled=False):
     def step(turn):
         for tensor, grad in zip(tensors, grads[turn], strict=True):
             tensor.grad = grad
+        if before:
+            before(tensors)
         if scaled:
             scaler.unscale_(opt)
             torch.nn.utils.clip_grad_norm_(tensors, 1.0, foreach=True)
@@ -88,7 +90,17 @@ def _torch(make, shapes, dtype=torch.float32, scaled=False):
         else:
             opt.step()
 
-    return with_params(step, [t.numpy() for t in tensors] if dtype == torch.float32 else None)
+    comparable = dtype == torch.float32 and before is not replace_memory
+    return with_params(step, [t.numpy() for t in tensors] if comparable else None)
+
+
+def replace_memory(tensors):
+    for tensor in tensors:
+        tensor.data = tensor.data.clone()
+
+
+def clip(tensors):
+    torch.nn.utils.clip_grad_norm_(tensors, 1.0, foreach=True)
 
 
 def torch_fused(shapes, **options):
@@ -99,8 +111,9 @@ def torch_radam(shapes):
     return _torch(lambda tensors: torch.optim.RAdam(tensors, foreach=True), shapes)
 
 
-def ours_for_torch(shapes, name="AdamW"):
-    return _torch(getattr(numba_optim.torch, name), shapes)
+def ours_for_torch(shapes, name="AdamW", before=None, **options):
+    make = getattr(numba_optim.torch, name)
+    return _torch(lambda tensors: make(tensors, **options), shapes, before=before)
 
 
 def deepspeed(shapes):

@@ -1,259 +1,197 @@
 """Drop-in `Adam`, `AdamW` and `RAdam` for torch: change the import, and nothing else.
 
 They take torch's arguments and give torch's results, and also take this package's options.
-All the parameters must be on one device.
 """
 
-import operator
-from collections.abc import Callable, Iterable
+import textwrap
+from collections.abc import Callable
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 
-from . import _algorithms, _targets
-from ._engine.engine import Engine
-from ._engine.live_view import ParameterState
-from ._engine.state import ENTRIES
-from ._inputs.arrays import View
-from ._inputs.options import SETTINGS, STRUCTURAL, parse
-from ._inputs.parameters import Parameters
+from . import _algorithms
+from ._errors import warn
+from ._inputs.options import parse
 from ._kernels.scalars import Rule
 from ._optimizer import rule_of
+from ._result import StepResult
+from ._torch import entries
+from ._torch.batch import NeedsNewBatches
+from ._torch.group_options import for_engine, for_saving, present_options
+from ._torch.stepper import Layouts, Stepper, has_values, members_of
 
 __all__ = ["Adam", "AdamW", "RAdam"]
 
 _Group = dict[str, Any]
 _Rate = float | torch.Tensor
-_gradient_of = operator.attrgetter("grad")
-
-
-def _for_engine(value: Any) -> Any:
-    if isinstance(value, torch.dtype):
-        return str(value).removeprefix("torch.")
-    if isinstance(value, torch.Tensor):
-        return value.item() if value.numel() == 1 else value.detach().cpu().numpy()
-    return tuple(map(_for_engine, value)) if isinstance(value, tuple | list) else value
-
-
-def _for_saving(value: Any) -> Any:
-    """In a form that the default `torch.load` accepts."""
-    if isinstance(value, np.ndarray):
-        return torch.tensor(value)
-    if isinstance(value, np.dtype | type):
-        return np.dtype(value).name
-    if isinstance(value, tuple):
-        return tuple(map(_for_saving, value))
-    return value.item() if isinstance(value, np.generic) else value
-
-
-class _Run:
-    """An engine, and what it was built for. torch's `state` holds views of its arrays."""
-
-    def __init__(self, owner: "_Adapter") -> None:
-        self.everyone = [p for group in owner.param_groups for p in group["params"]]
-        self.addresses = list(map(torch.Tensor.data_ptr, self.everyone))
-        self.params: list[torch.Tensor] = []
-        self.idle: list[torch.Tensor] = []
-        for p in self.everyone:
-            trained = p.requires_grad or p.grad is not None or owner.state.get(p)
-            (self.params if trained else self.idle).append(p)
-        self.memory = [p.detach() for p in self.params]  # so that no new tensor gets an old address
-        self.options = [owner.options_of(group) for group in owner.param_groups]
-        self.sizes = [len(group["params"]) for group in owner.param_groups]
-        self.shown: dict[int, dict[str, Any]] = {}  # the dicts in `state`, by slot
-        # What was put in them, in columns, so that checking it needs no loop in Python.
-        self.holders: list[dict[str, Any]] = []
-        self.entries: list[str] = []
-        self.tensors: list[torch.Tensor] = []
-        self.engine = self._build(owner) if self.params else None
-
-    def _build(self, owner: "_Adapter") -> Engine:
-        parameters, members = Parameters(self.params), set(self.params)
-        settings = {name: self.options[0][name] for name in SETTINGS}
-        groups = []
-        for group, options in zip(owner.param_groups, self.options, strict=True):
-            if any(options[name] != value for name, value in settings.items()):
-                raise ValueError(f"{', '.join(SETTINGS)} must be the same in every group")
-            own = {name: value for name, value in options.items() if name not in SETTINGS}
-            groups.append({**own, "params": [p for p in group["params"] if p in members]})
-        requested = owner.defaults.get("target", "auto")
-        target = _targets.create(*_targets.choose(requested, parameters.labelled))
-        engine = Engine(owner.rule, parameters, {**settings, "groups": groups}, target)
-        for slot, param in enumerate(self.params):
-            if saved := owner.state.get(param):
-                state, views = ParameterState(engine, slot), engine.state.views[slot]
-                entries = ["step", *views] if "packed" in saved else list(state)
-                # A master copy is made again from the parameter, and so is an average.
-                entries = [e for e in entries if e in saved or e not in ("master", "average")]
-                if lacking := [entry for entry in entries if entry not in saved]:
-                    raise ValueError(f"the state of {parameters.labels[slot]} lacks {lacking[0]!r}")
-                for write in state.writes({entry: saved[entry] for entry in entries}):
-                    target.write(*write)
-        return engine
-
-    def show(self, owner: "_Adapter", slots: Iterable[int]) -> None:
-        """As in torch, a parameter has an entry in `state` from its first gradient on."""
-        assert self.engine is not None
-        state = self.engine.state
-        for slot in slots:
-            views = {"step": state.count(slot), **state.views[slot]}
-            holder = self.shown[slot] = owner.state[self.params[slot]]
-            for entry in ENTRIES.keys() - views.keys():
-                holder.pop(entry, None)
-            holder.update({entry: self._tensor(view, slot) for entry, view in views.items()})
-            self.holders += [holder] * len(views)
-            self.entries += views
-            self.tensors += map(holder.__getitem__, views)
-
-    def _tensor(self, view: View, slot: int) -> torch.Tensor:
-        assert self.engine is not None
-        brain = view.dtype.name == "bfloat16"  # which NumPy's interfaces cannot name
-        if brain:
-            owner = view.owner if view.on_device else view.owner.view(np.int16)
-            view = view._replace(dtype=np.dtype(np.int16), owner=owner)
-        tensor = torch.as_tensor(self.engine.target.expose(view), device=self.params[slot].device)
-        return tensor.view(torch.bfloat16) if brain else tensor
-
-    def still_serves(self, owner: "_Adapter") -> bool:
-        """False if a parameter, its memory or its state has been replaced."""
-        everyone = [p for group in owner.param_groups for p in group["params"]]
-        states = list(filter(None, owner.state.values()))
-        return (
-            [len(group["params"]) for group in owner.param_groups] == self.sizes
-            and all(map(operator.is_, everyone, self.everyone))
-            and all(p.grad is None for p in self.idle)
-            and list(map(torch.Tensor.data_ptr, everyone)) == self.addresses
-            and len(states) == len(self.shown)
-            and all(map(operator.is_, states, self.shown.values()))
-            and all(map(operator.is_, map(dict.get, self.holders, self.entries), self.tensors))
-        )
-
-    def follow_options(self, owner: "_Adapter") -> bool:
-        """False if an option has changed that needs another engine."""
-        for number, group in enumerate(owner.param_groups):
-            known = self.options[number]
-            for name, value in owner.options_of(group, known).items():
-                if value is known[name]:
-                    continue
-                if name in (*STRUCTURAL, *SETTINGS, "average") and value != known[name]:
-                    return False
-                if self.engine and name not in SETTINGS:
-                    self.engine.groups.public[1 + number][name] = value
-                known[name] = value
-        return True
 
 
 class _Adapter(torch.optim.Optimizer):
-    rule: ClassVar[Rule] = rule_of(_algorithms.Adam)
-    as_torch: ClassVar[_Group] = {}  # where this package's defaults differ from torch's
-    _run: _Run | None = None
+    _rule: ClassVar[Rule] = rule_of(_algorithms.Adam)
+    _as_torch: ClassVar[_Group] = {}  # where this package's defaults differ from torch's
+    _stepper: Stepper | None = None
+    _warned = False
+    last_step: StepResult | None = None
 
     def __init__(self, params: Any, defaults: _Group, options: _Group) -> None:
         if "groups" in options:
             raise TypeError("groups is not taken here; pass torch's list of group dicts as params")
-        ours = {name: _for_engine(value) for name, value in options.items() if name != "target"}
-        parse(ours, self.rule.defaults, type(self).__name__)
-        super().__init__(params, {**defaults, **options})
+        ours = {name: for_engine(value) for name, value in options.items() if name != "target"}
+        if ours.get("lr_scale", 1) is None:
+            del ours["lr_scale"]
+        parse(ours, self._rule.defaults, type(self).__name__)
+        self._layouts: Layouts = {}
+        # Not the constructor of torch's own class, which refuses whole numbers in `betas`.
+        torch.optim.Optimizer.__init__(self, params, {**defaults, **options})
+
+    @property
+    def _group_defaults(self) -> _Group:
+        """The options that the engine takes from a group, and their values where it lacks one."""
+        ours = {**self._rule.defaults, **self._as_torch}
+        if self.defaults.get("lr_scale", 1) is None:
+            del ours["lr_scale"]
+        return {name: self.defaults.get(name, value) for name, value in ours.items()}
+
+    def _parsed(self, group: _Group) -> _Group:
+        options = present_options({**self.defaults, **group}, self._group_defaults, {})
+        return parse(options, options, type(self).__name__)
 
     def add_param_group(self, param_group: _Group) -> None:
-        options = self.options_of({**self.defaults, **param_group})
-        parse(options, options, type(self).__name__)
+        if isinstance(param_group, dict):
+            self._parsed(param_group)
+            for name in ("capturable", "differentiable"):
+                if param_group.get(name, self.defaults.get(name)):
+                    raise ValueError(f"{name}=True cannot be honoured; use torch.optim for it")
         super().add_param_group(param_group)
+        self._settle_lr_scale()
 
-    def options_of(self, group: _Group, last: _Group | None = None) -> _Group:
-        """A group's options for the engine. Schedulers add keys of their own, which are ignored."""
-        for name in ("capturable", "differentiable"):
-            if group.get(name):
-                raise ValueError(f"{name}=True cannot be honoured; use torch.optim for it")
-        if callable(group["lr"]):
-            raise TypeError("lr is a function; here it must be a number, which a scheduler can set")
-        given = last or {**self.rule.defaults, **self.as_torch, **self.defaults}
-        names = given.keys() if last else self.rule.defaults.keys()
-        values = {name: group.get(name, given[name]) for name in names}
-        return {
-            name: v if last and v is last[name] else _unless_same(v, given[name])
-            for name, v in values.items()
-        }
+    def _settle_lr_scale(self) -> None:
+        """Other libraries' schedulers multiply by this key, in any group that has it."""
+        for group in self.param_groups:
+            if group.get("lr_scale", 1) is None:
+                del group["lr_scale"]
+            elif "lr_scale" in group and "lr_scale" not in self.defaults and not self._warned:
+                self._warned = True
+                warn(
+                    "a group has 'lr_scale', which this optimizer applies. If your scheduler "
+                    "applies it too, as timm's do, pass lr_scale=None to the constructor to leave "
+                    "it to the scheduler; if not, pass lr_scale=1.0"
+                )
 
-    def _current(self) -> _Run:
-        run = self._run
-        if run is None or not (run.still_serves(self) and run.follow_options(self)):
-            run = _Run(self)
-            slots = {param: slot for slot, param in enumerate(run.params)}
-            if run.engine:
-                run.show(self, [slots[p] for p, held in self.state.items() if held and p in slots])
-            self._run = run
-        return run
+    def _new_stepper(self) -> Stepper:
+        self._stepper = None
+        self._settle_lr_scale()
+        target = self.defaults.get("target", "auto")
+        self._stepper = Stepper(self._rule, self.param_groups, self._group_defaults, target)
+        return self._stepper
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _take_step(self) -> None:
+        if any(group.get("differentiable") for group in self.param_groups):
+            raise ValueError("differentiable=True cannot be honoured; use torch.optim for it")
+        with torch.no_grad():
+            stepper = self._stepper
+            if stepper is None or not stepper.follow(self.param_groups):
+                stepper = self._new_stepper()
+            try:
+                self.last_step = stepper.step(self.state, self._layouts)
+            except NeedsNewBatches:
+                pass
+            else:
+                return
+            self.last_step = self._new_stepper().step(self.state, self._layouts)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Update the parameters from their `.grad`. Returns what `closure` does."""
+        """Update the parameters from their `.grad`. Returns what `closure` does.
+
+        `last_step` then tells whether the step was skipped, and the norm of the gradients.
+        """
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        run = self._current()
-        if run.engine:
-            grads = list(map(_gradient_of, run.params))
-            if len(run.shown) < len(grads):
-                given = [slot for slot, grad in enumerate(grads) if grad is not None]
-                run.show(self, [slot for slot in given if slot not in run.shown])
-            run.engine.step(grads, None, None)
+        self._take_step()
         return loss
 
+    def averaged(self) -> dict[torch.Tensor, torch.Tensor]:
+        """A new tensor of each parameter's average. A parameter that has none is copied."""
+        defaults, averages = self._group_defaults, {}
+        with torch.no_grad():
+            for group in self.param_groups:
+                is_on = group.get("average", defaults["average"]) is not None
+                for param in filter(has_values, group["params"]):
+                    averages[param] = entries.average_of(param, self.state.get(param, {}), is_on)
+        return averages
+
     def state_dict(self) -> _Group:
-        saved = super().state_dict()
-        saved["state"] = {
-            key: {**state, "step": torch.tensor(float(state["step"]))} if "step" in state else state
-            for key, state in saved["state"].items()
-        }
-        for group in saved["param_groups"]:
-            group.update({name: _for_saving(value) for name, value in group.items()})
-        return saved
+        def convert(_: object, saved: _Group) -> None:
+            for group in saved["param_groups"]:
+                group.update({name: for_saving(value) for name, value in group.items()})
+
+        # Before the user's hooks, which may give the dict any other form.
+        with self.register_state_dict_post_hook(convert, prepend=True):
+            return super().state_dict()
 
     def load_state_dict(self, state_dict: _Group) -> None:
-        """As torch's, which would round a 16-bit parameter's float32 state to 16 bits."""
-        before = self.state, self.param_groups, self._run
-        seen: list[_Group] = []
+        """As torch's, but the state is checked and copied, and keeps this optimizer's dtypes."""
+        before, seen = (self.state, self.param_groups, self._layouts), []
 
-        def put_back(_: object) -> None:
-            keys = [key for group in seen[0]["param_groups"] for key in group["params"]]
-            params = [p for group in self.param_groups for p in group["params"]]
-            for key, param in zip(keys, params, strict=True):
-                if key in seen[0]["state"]:
-                    self.state[param].update(seen[0]["state"][key])
-            self._current()  # which checks it all, and copies it
+        def hold_back(_: object, given: _Group) -> _Group:
+            """Or torch would round a 16-bit parameter's float32 state to 16 bits."""
+            seen.append(given)
+            others = {
+                key: {name: value for name, value in held.items() if name not in entries.OURS}
+                for key, held in given["state"].items()
+                if isinstance(held, dict)
+            }
+            return {**given, "state": {**given["state"], **others}}
 
         with (
-            self.register_load_state_dict_pre_hook(lambda _, given: seen.append(given)),
-            self.register_load_state_dict_post_hook(put_back, prepend=True),
+            self.register_load_state_dict_pre_hook(hold_back),
+            self.register_load_state_dict_post_hook(lambda _: self._load(seen[0]), prepend=True),
         ):
             try:
                 super().load_state_dict(state_dict)
             except BaseException:
-                self.state, self.param_groups, self._run = before
+                self.state, self.param_groups, self._layouts = before
+                self._stepper = None
                 raise
 
+    @torch.no_grad()
+    def _load(self, saved: _Group) -> None:
+        self._new_stepper()  # which checks the options against the parameters
+        options = list(map(self._parsed, self.param_groups))
+        keys = [key for group in saved["param_groups"] for key in group["params"]]
+        for key, (param, number, group) in zip(keys, members_of(self.param_groups), strict=True):
+            held = {k: v for k, v in saved["state"].get(key, {}).items() if k in entries.OURS}
+            if held and has_values(param):
+                label = f"parameter '{number}'"
+                wanted = entries.wanted_dtypes(param, options[group], label)
+                held, self._layouts[id(param)] = entries.copied(param, held, wanted, label), wanted
+            if held:
+                self.state[param].update(held)
+
     def __setstate__(self, state: _Group) -> None:
-        super().__setstate__(state)
-        self._run = None
+        torch.optim.Optimizer.__setstate__(self, state)
+        self._stepper, self._layouts = None, {}
         for group in self.param_groups:  # one that torch has saved lacks this package's options
             group.update(self.defaults | group)
-
-
-def _unless_same(value: Any, last: Any) -> Any:
-    """The last object if it is equal, since the engine goes over what it is given anew."""
-    value = _for_engine(value)
-    if type(value) is float or type(value) is not type(last):
-        return value
-    pairs = zip(value, last, strict=False) if isinstance(value, tuple) else [(value, last)]
-    return last if all(np.array_equal(new, old) for new, old in pairs) else value
+        self._settle_lr_scale()
 
 
 # fmt: off
 
-class Adam(_Adapter):
-    """`torch.optim.Adam`. `foreach` and `fused` are accepted, and change nothing."""
+class Adam(_Adapter, torch.optim.Adam):
+    """`torch.optim.Adam`, as one fused pass.
+
+    >>> import torch
+    >>> weight = torch.zeros(2, requires_grad=True)
+    >>> opt = Adam([weight], lr=0.5, max_grad_norm=1.0)
+    >>> weight.grad = torch.tensor([3.0, 4.0])
+    >>> opt.step()
+    >>> weight.detach().round(decimals=3).tolist(), opt.last_step.grad_norm
+    ([-0.5, -0.5], 5.0)
+    """
 
     def __init__(
         self, params: Any, lr: _Rate = 1e-3, betas: tuple[_Rate, _Rate] = (0.9, 0.999),
@@ -269,8 +207,16 @@ class Adam(_Adapter):
         }, options)
 
 
-class AdamW(Adam):
-    """`torch.optim.AdamW`."""
+class AdamW(Adam, torch.optim.AdamW):
+    """`torch.optim.AdamW`, as one fused pass.
+
+    >>> import torch
+    >>> weight = torch.ones(2, requires_grad=True)
+    >>> opt = AdamW([weight], lr=0.5, weight_decay=1.0, average=0.5)
+    >>> weight.grad = torch.zeros(2)
+    >>> opt.step(), opt.step(), weight.tolist(), opt.averaged()[weight].tolist()
+    (None, None, [0.25, 0.25], [0.375, 0.375])
+    """
 
     def __init__(
         self, params: Any, lr: _Rate = 1e-3, betas: tuple[_Rate, _Rate] = (0.9, 0.999),
@@ -286,11 +232,20 @@ class AdamW(Adam):
             group["decoupled_weight_decay"] = True
 
 
-class RAdam(_Adapter):
-    """`torch.optim.RAdam`, as one fused pass."""
+class RAdam(_Adapter, torch.optim.RAdam):
+    """`torch.optim.RAdam`, as one fused pass.
 
-    rule = rule_of(_algorithms.RAdam)
-    as_torch: ClassVar[_Group] = {"eps_placement": "raw"}
+    >>> import torch
+    >>> weight = torch.zeros(2, requires_grad=True)
+    >>> opt = RAdam([weight], lr=0.5)
+    >>> weight.grad = torch.ones(2)
+    >>> opt.step()
+    >>> weight.tolist(), opt.state[weight]["step"]
+    ([-0.5, -0.5], tensor(1.))
+    """
+
+    _rule = rule_of(_algorithms.RAdam)
+    _as_torch: ClassVar[_Group] = {"eps_placement": "raw"}
 
     def __init__(
         self, params: Any, lr: _Rate = 1e-3, betas: tuple[_Rate, _Rate] = (0.9, 0.999),
@@ -303,3 +258,17 @@ class RAdam(_Adapter):
             "maximize": maximize, "capturable": capturable, "differentiable": differentiable,
             "decoupled_weight_decay": decoupled_weight_decay,
         }, options)
+
+# fmt: on
+
+
+_ARGUMENTS = """
+params: tensors, or dicts of groups, on any devices. They may be DTensors, as under FSDP2.
+lr, betas, eps, weight_decay, amsgrad, maximize, decoupled_weight_decay: as in torch's class.
+foreach, fused: accepted, and without effect.
+capturable, differentiable: must be false.
+options: those of `numba_optim.Adam`, such as `max_grad_norm` and `average`, but not `groups`.
+    `lr_scale=None` leaves that key of the groups to a scheduler.
+"""
+for _class in (Adam, AdamW, RAdam) if Adam.__doc__ else ():  # `python -OO` drops docstrings
+    _class.__doc__ = f"{_class.__doc__}{textwrap.indent(_ARGUMENTS, '    ')}"

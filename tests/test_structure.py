@@ -20,7 +20,7 @@ LAYERS = [
     {"_cpu", "_gpu"},
     {"_targets"},
     {"_engine"},
-    {"_io", "_mpi", "_njit"},
+    {"_io", "_mpi", "_njit", "_torch"},
     {"_optimizer"},
     {"_algorithms", "_loss_scaler", "mpi"},
     {"_minimize", "functional", "torch"},

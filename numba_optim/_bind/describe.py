@@ -12,6 +12,7 @@ from ctypes import c_int32, c_uint8, c_uint16
 from typing import Annotated
 
 import numpy as np
+from numba import types
 
 from .._compiler import cpython as py
 from .._compiler.arguments import describer
@@ -134,9 +135,13 @@ _types, _learned, _learning = immortal(LearnedTypes()), weakref.WeakSet[type](),
 description_at, _types_at = accessor(Description), accessor(LearnedTypes)
 _types_address = symbol("known", _types.here)
 new_description = on_stack(Description, size=16 * MOST_AXES)
-_new_buffer, _new_tensor = on_stack(Buffer), on_stack(Tensor)
+_new_buffer, new_tensor = on_stack(Buffer), on_stack(Tensor)
 _refusals = py.identity("refusals", (BufferError, RuntimeError))
-_is_neg, _is_conj = (py.identity(name, name) for name in ("is_neg", "is_conj"))
+_is_neg, _is_conj, _storage_offset, _untyped_storage, _nbytes = (
+    py.identity(name, name)
+    for name in ("is_neg", "is_conj", "storage_offset", "untyped_storage", "nbytes")
+)
+_new_word = on_stack(types.int64)
 
 
 def learn_dtype(dtype: formats.DType) -> None:
@@ -165,7 +170,7 @@ def learn_type(value: object) -> None:
     elif kind in _learned:
         return
     elif is_tensor(value):
-        if function := _dlpack_function(kind):
+        if function := dlpack_function(kind):
             _add_type(kind, DLPACK, function)
     elif not isinstance(value, bytes | list | tuple | int | View):  # NumPy takes bytes for text
         try:
@@ -176,7 +181,7 @@ def learn_type(value: object) -> None:
         _add_type(kind, BUFFER)
 
 
-def _dlpack_function(kind: type) -> int:
+def dlpack_function(kind: type) -> int:
     """The address of `dltensor_from_py_object_no_sync`, or 0."""
     capsule = getattr(kind, "__dlpack_c_exchange_api__", None)
     # A subclass that overrides torch's operations need not hold its values in its own memory.
@@ -243,8 +248,43 @@ def _describe_buffer(value: int, found: Description, held: int) -> int:
 
 
 @jitable
-def _describe_tensor(value: int, function: int, found: Description) -> int:
-    tensor, learned = _new_tensor(), _types_at(_types_address())
+def _ask(value: int, method: int) -> int:
+    """Call a method that takes no argument. Gives a new reference, or 0 if it has raised."""
+    arguments = _new_word()
+    arguments[0] = value
+    return py.call_method(method, arguments.here, 1, 0) if value != 0 else 0
+
+
+@jitable
+def _ask_number(value: int, method: int) -> int:
+    """As `_ask`, for an int or a bool. Gives -1 if it has raised."""
+    answer = _ask(value, method)
+    number = py.int_value(answer) if answer != 0 else -1
+    py.release(answer)
+    return number
+
+
+@jitable
+def ask_is_conj(value: int) -> int:
+    return _ask_number(value, _is_conj())
+
+
+@jitable
+def _check_storage(value: int, found: Description, size: int) -> int:
+    """DLPack describes a tensor all the same when its storage has been freed, or has shrunk."""
+    storage = _ask(value, _untyped_storage())
+    room = _ask_number(storage, _nbytes())
+    py.release(storage)
+    offset = _ask_number(value, _storage_offset()) if room >= 0 else -1
+    end = (offset + 1) * size
+    for k in range(found.ndim):
+        end += (words_at(found.shape)[k] - 1) * words_at(found.strides)[k]
+    return FAILED if offset < 0 else FINE if end <= room else REJECTED
+
+
+@jitable
+def _describe_tensor(value: int, function: int, found: Description, held: int) -> int:
+    tensor, learned = new_tensor(), _types_at(_types_address())
     if call(function, (value, tensor.here)) & 0xFFFF_FFFF != 0:
         return reject_if_raised(_refusals())
     size = tensor.kind_and_bits[1] >> 3
@@ -252,7 +292,7 @@ def _describe_tensor(value: int, function: int, found: Description) -> int:
     found.address, found.writable = tensor.address + tensor.offset, WITH_NOTICE
     if tensor.device[0] != ON_CPU or tensor.lanes[0] != 1 or tensor.address == 0:
         return REJECTED
-    ndim, status = tensor.ndim[0], FINE
+    ndim = tensor.ndim[0]
     if ndim > MOST_AXES or (ndim > 0 and tensor.strides == 0):
         return REJECTED
     found.ndim, found.shape, found.strides = ndim, found[1].here, found[1].here + 8 * ndim
@@ -260,14 +300,11 @@ def _describe_tensor(value: int, function: int, found: Description) -> int:
         words_at(found.shape)[k] = words_at(tensor.shape)[k]
         words_at(found.strides)[k] = words_at(tensor.strides)[k] * size
     # DLPack does not say that torch has put off a negation or a conjugation.
-    tensor.address = value
-    for test in range(1 + (found.format & COMPLEX != 0)):
-        answer = py.call_method(_is_conj() if test else _is_neg(), tensor.here, 1, 0)
-        if answer == 0:
-            return FAILED
-        status = status if answer == py.false() else REJECTED
-        py.release(answer)
-    return status
+    lazy = _ask_number(value, _is_neg())
+    lazy = ask_is_conj(value) if lazy == 0 and found.format & COMPLEX else lazy
+    if lazy != 0:
+        return FAILED if lazy < 0 else REJECTED
+    return _check_storage(value, found, size) if held != 0 else FINE
 
 
 def _describe_other(value: int, address: int, held: int) -> int:
@@ -279,7 +316,7 @@ def _describe_other(value: int, address: int, held: int) -> int:
         if protocol == BUFFER:
             return _describe_buffer(value, found, held)
         if protocol == DLPACK:
-            return _describe_tensor(value, detail, found)
+            return _describe_tensor(value, detail, found, held)
         if protocol == ARRAY:
             _describe_array(value, found)
         elif protocol == SCALAR:
@@ -295,7 +332,10 @@ _other = lazily(_describe_other)
 
 @jitable
 def describe(value: int, found: Description, held: int) -> int:
-    """Fill `found` from the object at `value`, and give a status. `held` must outlive the step."""
+    """Fill `found` from the object at `value`, and give a status.
+
+    `held` is a list that outlives the step, or 0 for a parameter, whose memory is kept anyway.
+    """
     found.on_host, found.trusted, found.writable = 1, 0, 0
     if py.type_of(value) == py.ndarray_type():
         _describe_array(value, found)

@@ -11,7 +11,7 @@ import numpy as np
 from .._compiler.process import reraise_from_handler
 from .._inputs import trees
 from .._inputs.arrays import as_view, current_stream, is_tensor_type
-from .._inputs.parameters import CHANGED, Parameters, Regions
+from .._inputs.parameters import CHANGED, Parameters
 from .._kernels.formats import is_floating
 from .._result import StepResult
 from . import binder, describe, gradient_tree
@@ -50,8 +50,8 @@ def _reader(kind: type) -> Callable[[Any], Facts] | None:
 
 
 class DeviceBinder(gradient_tree.TreeBinder):
-    def __init__(self, plan: Plan, target: Target, parameters: Parameters, state: Regions) -> None:
-        super().__init__(plan, target, parameters, state)
+    def __init__(self, plan: Plan, target: Target, parameters: Parameters) -> None:
+        super().__init__(plan, target, parameters)
         self._owners = parameters.arrays
         self._readers = [_reader(owner.__class__) or id for owner in self._owners]
         self._param_facts: list[object] = []
@@ -68,8 +68,9 @@ class DeviceBinder(gradient_tree.TreeBinder):
         request: Request = PLAIN,
     ) -> StepResult:
         self.target.check_device({})  # refuses a forked child, before any call to the runtime
-        arrays = trees.match(self.parameters.root, given, gradient_tree.MISMATCH)
-        if self.parameters.on_device:
+        root, flat = self.parameters.root, mode & binder.AS_LEAVES
+        arrays = given if flat else trees.match(root, given, gradient_tree.MISMATCH)
+        if self.parameters.on_device and not mode & binder.PARAMS_CHECKED:
             request, mode = self._check_params(), mode | binder.PARAMS_CHECKED
         leaves, others, streams, tensor = (arrays.copy(), [], dict.fromkeys(request.streams), None)
         for slot, array in enumerate(arrays):

@@ -14,7 +14,7 @@ from .._compiler.records import Record, accessor, record, words_at
 from .._errors import warn
 from .._inputs import values
 from .._inputs.arrays import host_view
-from .._inputs.parameters import Parameters, Regions
+from .._inputs.parameters import Parameters, Written
 from .._inputs.trees import Node, is_container, match
 from .._kernels.operands import PARAM
 from .._kernels.table import Row
@@ -166,10 +166,10 @@ def _walk_tree(tree: Tree, root: int, first_new: int) -> int:
 
 
 @jitable
-def _check_watched(tree: Tree, index: int, held: int, found: Description) -> int:
+def _check_watched(tree: Tree, index: int, found: Description) -> int:
     """Whether a parameter, or an owner of their memory, is still over the same elements."""
     watched, table = tree.watched[index], tree.binding.table
-    status = describe(watched.object, found, held)
+    status = describe(watched.object, found, 0)
     if status != FINE:
         return OTHER_PARAMS if status == REJECTED else status
     if index < table.row_count:
@@ -201,7 +201,7 @@ def _bind_leaves(tree: Tree, held: int, checked: bool) -> int:
     binding, found, slot, result = tree.binding, new_description(), 0, FINE
     rows, row_count = binding.table.rows, binding.table.row_count
     while slot < (row_count if checked else tree.watched_count):
-        status = FINE if checked else _check_watched(tree, slot, held, found)
+        status = FINE if checked else _check_watched(tree, slot, found)
         if status == FINE and slot < row_count:
             status = _bind_leaf(binding, rows[slot], py.items_of(held)[slot], held, found)
         if status == REJECTED:
@@ -240,10 +240,9 @@ MISMATCH = "the gradients do not mirror the parameters"
 
 
 class TreeBinder(Binder):
-    def __init__(self, plan: Plan, target: Target, parameters: Parameters, state: Regions) -> None:
+    def __init__(self, plan: Plan, target: Target, parameters: Parameters) -> None:
         self.parameters, self._tree = parameters, Tree()
         super().__init__(plan, target, bind_tree, self._tree.here)
-        self._written = parameters.regions, state
         self.warned = False
 
         views = [*parameters.views, *(view for _, view in parameters.bases.values())]
@@ -253,12 +252,16 @@ class TreeBinder(Binder):
         for array, view in pairs:
             learn_type(array)
             learn_dtype(view.dtype)
-        ends = sorted(end for each in self._written for end in (*each.starts, *each.stops))
-        gaps = np.array([-(2**63), *ends, 2**63 - 1], np.int64)
-        self.binding.gaps, self.binding.gap_count = host_view(gaps).address, gaps.size // 2
         self._tree.binding, self._tree.watched = self.binding, watched[0]
         self._tree.watched_count = len(views)
-        self._alive = watched, gaps, lay_out(parameters.root, self._tree)
+        self._alive = watched, lay_out(parameters.root, self._tree)
+
+    def protect(self, *written: Written) -> None:
+        """Name the memory that steps write, and that gradients must therefore keep clear of."""
+        ends = [np.array(ends, np.int64) for each in written for ends in (each.starts, each.stops)]
+        gaps, binding = np.sort(np.concatenate([[-(2**63), 2**63 - 1], *ends])), self.binding
+        binding.last_gap, self._gaps, self.written = 0, gaps, written
+        binding.gaps, binding.gap_count = host_view(gaps).address, gaps.size // 2
 
     def on_inf(self) -> None:
         if not self.warned and not self.plan.groups[0].skip_nonfinite:
@@ -288,4 +291,4 @@ class TreeBinder(Binder):
         return leaves, mode | AS_LEAVES
 
     def checked(self, leaves: list[Any], slots: Sequence[int]) -> list[Gradient]:
-        return check_gradients(leaves, slots, self.parameters, self._written, self.target)
+        return check_gradients(leaves, slots, self.parameters, self.written, self.target)

@@ -19,7 +19,7 @@ from .._compiler.jit import count_ones, jitable, least
 from .._compiler.records import bytes_at, clear, ints_at, on_stack, words_at
 from .._gradients import Patch, SparseRows
 from .._inputs.arrays import Array, Download, View, as_view, host_view, on_host
-from .._inputs.parameters import Parameters, Regions
+from .._inputs.parameters import Parameters, Written
 from .._kernels import formats
 from .._kernels.formats import COMPLEX, FLOAT32, FLOAT64, INT32, INT64, KIND, item_size
 from .._kernels.operands import GRAD, PARAM
@@ -344,7 +344,7 @@ def check_gradients(
     leaves: list[Any],
     slots: Sequence[int],
     parameters: Parameters,
-    written: Sequence[Regions],
+    written: Sequence[Written],
     target: plan.Target,
 ) -> list[Gradient]:
     """Convert some gradients, having made sure that a step would not write them."""

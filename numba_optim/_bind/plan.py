@@ -1,10 +1,12 @@
 """The plan, which owns the table of a step, and what a target must do to run one."""
 
+import contextlib
 import ctypes
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
+from .._compiler.memory import Format
 from .._compiler.records import Record, column
 from .._inputs.arrays import Array, Shape, View, dense_strides
 from .._kernels import formats, scalars
@@ -24,7 +26,7 @@ class Plan:
         self.rule = rule
         rows, axes = len(shapes), sum(len(shape) + most_axes(len(shape)) for shape in shapes)
         chunks = list(map(most_chunks, shapes))
-        written = [(Table, 1), (scalars.Group, groups), (Row, rows), (Axis, axes)]
+        written = [(Table, 1), (scalars.Group, groups), (Sum, groups), (Row, rows), (Axis, axes)]
         scratch = [(Decision, 1), (Sum, groups + sum(chunks)), (Work, rows), (Factors, rows)]
         self.host_bytes, scratch_bytes = (
             sum(ctypes.sizeof(kind) * count for kind, count in part) for part in (written, scratch)
@@ -40,9 +42,10 @@ class Plan:
         self.table = table = take(Table)
         self.address, table.version = table.here, FIRST_VERSION
         table.group_count, table.groups = groups, take(scalars.Group, groups)
+        self._given_totals = take(Sum, groups)
         table.row_count, table.rows = rows, take(Row, rows)
         self.groups = [table.groups[number] for number in range(groups)]
-        each_row = [table.rows[slot] for slot in range(rows)]
+        self._rows = each_row = [table.rows[slot] for slot in range(rows)]
         for row, shape in zip(each_row, shapes, strict=True):
             row.ndim, row.layout = len(shape), take(Axis, len(shape))
         for row in each_row:
@@ -58,11 +61,33 @@ class Plan:
         """The steps completed, if the counts are on the host."""
         return ctypes.c_int64.from_address(self.table.counts).value
 
-    def place(self, slot: int, group: int, key: int, operands: Mapping[int, View]) -> None:
+    @contextlib.contextmanager
+    def totals_given(self, squares: Array | float) -> Iterator[None]:
+        """Let steps take the groups' sums of squares from here, as when other plans add to them."""
+        table, given, own = self.table, self._given_totals, self.table.totals
+        column(Sum, "squares", given.here, table.group_count)[:] = squares
+        try:
+            table.totals, table.totals_given = given, True
+            yield
+        finally:
+            table.totals, table.totals_given = own, False
+
+    def move(self, slot: int, operand: int | None, address: int) -> None:
+        """Follow an operand, or with None the step count, to other memory of the same layout."""
+        self.table.version += 1
+        if operand is None:
+            self._rows[slot].count = address
+        else:
+            self._rows[slot].addresses[operand] = address
+
+    def place(
+        self, slot: int, group: int, key: int, operands: Mapping[int, View], count: View
+    ) -> None:
         """Give a row all its operands but the gradient, which each step brings."""
         self.table.version += 1
-        row, param = self.table.rows[slot], operands[PARAM]
-        row.group, row.key = group, key
+        row, param = self._rows[slot], operands[PARAM]
+        row.group, row.key, row.count = group, key, count.address
+        row.count_format = formats.code_of(Format(count.dtype.name))
         dense = dense_strides(param.shape, 1, like=param.strides)
         axes = [row.layout[k] for k in range(row.ndim)]
         for axis, length, stride in zip(axes, param.shape, dense, strict=True):
@@ -139,6 +164,9 @@ class Target(Protocol):
 
     def run(self, plan: Plan, version: int, request: Request, on_inf: OnInf) -> StepResult | None:
         """Measure, decide and update: whole, or not at all. None if `version` is stale."""
+
+    def row_squares(self, plan: Plan) -> Array:
+        """Each row's sum of squares, as the last step measured it, be that a skipped one."""
 
     def upload(self, array: Array) -> View:
         """A C-order copy in the target's memory."""

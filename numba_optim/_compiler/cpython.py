@@ -131,6 +131,7 @@ item_of, contains = _c_api("PyObject_GetItem", 2), _c_api("PySequence_Contains",
 stored_attribute = _c_api("PyObject_GenericGetAttr", 2)
 copy_dict, slice_list = _c_api("PyDict_Copy", 1), _c_api("PyList_GetSlice", 3)
 new_memoryview = _c_api("PyMemoryView_FromObject", 1)
+is_subtype = _c_api("PyType_IsSubtype", 2, types.int32)
 call_method = _c_api("PyObject_VectorcallMethod", 4)
 retain, release = _c_api("Py_IncRef", 1, types.void), _c_api("Py_DecRef", 1, types.void)
 append, length_of = _c_api("PyList_Append", 2, types.int32), _c_api("PyObject_Size", 1)

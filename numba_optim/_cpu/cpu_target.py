@@ -10,10 +10,12 @@ import numpy as np
 
 from .._bind.plan import OnInf, Plan, Request, Target, outcome
 from .._compiler import machine_code, memory, process
+from .._compiler.records import column
 from .._inputs.arrays import Array, View, host_view
+from .._kernels.table import Work
 from .._result import StepResult
 from . import sequence
-from .sequence import DONE, NO_APPLY, NO_MEMORY, STALE, UNLINKED, compile_row
+from .sequence import DONE, NO_MEMORY, STALE, UNLINKED, compile_row
 from .threads import ThreadChooser
 
 THREADING_SETTING = "NUMBA_OPTIM_THREADING"
@@ -40,22 +42,22 @@ class Launcher:
         self._chooser = ThreadChooser(threaded=elements >= STARTS_THREADED)
         self._last: tuple[float, float] | None = None  # how long it took, and when it ended
 
-    def launch(self, table: int, version: int, omit: int, timed: bool = True) -> int:
+    def launch(self, table: int, version: int, only_measure: bool) -> int:
         """Run a bound step, and return the status of `sequence._run`."""
         if self.mode == "serial":
-            return sequence.serial.call(table, version, 1, omit)
+            return sequence.serial.call(table, version, 1, only_measure)
         began = perf_counter()
-        if timed and self._last and self.mode == "auto":
+        if not only_measure and self._last and self.mode == "auto":
             self._chooser.record(self._last[0], began - self._last[1])
             self._last = None
         wanted = self.mode == "parallel" or self._chooser.threaded
         if wanted and not _launching.locked() and process.threads_are_safe():
             with _launching:
                 parts = min(self._most, numba.get_num_threads())
-                status = sequence.threaded.call(table, version, parts, omit)
+                status = sequence.threaded.call(table, version, parts, only_measure)
         else:
-            status = sequence.serial.call(table, version, 1, omit)
-        if timed and status == sequence.DONE:
+            status = sequence.serial.call(table, version, 1, only_measure)
+        if not only_measure and status == sequence.DONE:
             ended = perf_counter()
             self._last = ended - began, ended
         return status
@@ -96,19 +98,21 @@ class Cpu(Target):
         plan.table.decide = sequence.decider(plan.rule).cell
         return sequence.serial.cell
 
-    def run(self, plan: Plan, version: int, request: Request, on_inf: OnInf) -> StepResult | None:
-        return outcome(plan, on_inf) if self._pass(plan, version, 0, request.serial) else None
+    def row_squares(self, plan: Plan) -> Array:
+        return column(Work, "squares", plan.table.rows.work.here, plan.table.row_count).copy()
 
-    def _pass(self, plan: Plan, version: int, omit: int, serial: bool = False) -> bool:
-        """Run the step without the parts in `omit`. False if the table has another version."""
+    def run(self, plan: Plan, version: int, request: Request, on_inf: OnInf) -> StepResult | None:
+        return outcome(plan, on_inf) if self._pass(plan, version, False, request.serial) else None
+
+    def _pass(self, plan: Plan, version: int, only_measure: bool, serial: bool = False) -> bool:
+        """Run the step, or only its first pass. False if the table has another version."""
         elements = plan.table.elements
         # What is learned about threads holds for steps within a factor of two.
         threads = self._threads.get(elements.bit_length())
         if threads is None:
             threads = self._threads[elements.bit_length()] = Launcher(elements, self._mode)
         threads = _SERIAL if serial else threads
-        timed = omit & NO_APPLY == 0
-        while (status := threads.launch(plan.address, version, omit, timed)) not in (DONE, STALE):
+        while (status := threads.launch(plan.address, version, only_measure)) not in (DONE, STALE):
             if status < 0:
                 machine_code.load_lazy(status)
             elif status == NO_MEMORY:

@@ -136,8 +136,6 @@ def find_kernels(row: Row, measure: int) -> bool:
 RELEASES_GIL = 2**15  # elements; for less, getting the GIL back could take longer than the step
 # What `_run` reports, besides a negative token. Nothing has been written unless it is DONE.
 DONE, STALE, LARGE, NO_MEMORY, UNLINKED = range(5)  # the last plus a row that lacks its kernel
-# What `_run` may be told to leave out.
-NO_MEASURE, NO_APPLY = 1, 2
 
 
 @jitable
@@ -209,7 +207,7 @@ def _share(address: int, measure: int, part: int, parts: int, scratch: int) -> i
 _sharer = lazily(_share)
 
 
-def _run(address: int, version: int, parts: int, omit: int) -> int:
+def _run(address: int, version: int, parts: int, only_measure: int) -> int:
     """Run a bound step on `parts` threads. With 0 the GIL is held, so a large step is declined."""
     table, share = table_at(address), _sharer()
     if table.version != version:
@@ -232,11 +230,11 @@ def _run(address: int, version: int, parts: int, omit: int) -> int:
     scratch = malloc(parts * SCRATCH_BYTES) if strided else 0
     if strided and scratch == 0:
         return NO_MEMORY
-    if measure != NOTHING and omit & NO_MEASURE == 0:
+    if measure != NOTHING and table.totals_given == 0:
         for part in prange(parts):
             call(share, (address, measure, types.int64(part), parts, scratch))
         call(add_up, (address,))
-    if omit & NO_APPLY == 0:
+    if only_measure == 0:
         call(decide_step, (address,))
         for part in prange(parts):
             call(share, (address, 0, types.int64(part), parts, scratch))

@@ -41,18 +41,24 @@ class Engine:
     """Take `lock` around any use but `step`."""
 
     def __init__(
-        self, rule: Rule, parameters: Parameters, options: dict[str, Any], target: Target
+        self,
+        rule: Rule,
+        parameters: Parameters,
+        options: dict[str, Any],
+        target: Target,
+        make_state: Callable[[Parameters, Groups, Target], State] = State,
     ) -> None:
         self.rule, self.parameters, self.target = rule, parameters, target
         self.lock = fork_safe_lock()
         self.groups = groups = Groups(rule, options, parameters)
         with np.errstate(invalid="ignore"):
-            self.state = State(parameters, groups, target)
+            self.state = make_state(parameters, groups, target)
         shapes = [view.shape for view in parameters.views]
         self.plan = Plan(rule, shapes, len(groups.options))
         self.plan.table.counts = self.state.counts.address
         binder = gpu_arrays.DeviceBinder if target.download else gradient_tree.TreeBinder
-        self.binder = binder(self.plan, target, parameters, self.state.regions)
+        self.binder = binder(self.plan, target, parameters)
+        self.binder.protect(parameters.regions, self.state.regions)
         self.step_lock: Any = None  # once compiled code has held the optimizer
         self._edited: set[tuple[int, str]] = set()  # a group's number, and an option
         self._quick_options: list[QuickOption] = []
@@ -73,18 +79,20 @@ class Engine:
             with shared or nullcontext(), np.errstate(invalid="ignore"):
                 yield
 
-    def step(self, grads: object, grad_scale: object, found_inf: object) -> StepResult:
+    def step(
+        self, grads: object, grad_scale: object, found_inf: object, mode: int = 0
+    ) -> StepResult:
         with self.lock:
             lock = self.step_lock
             if lock and (lock.handles or lock.fields.locked) and not lock.depth and lock.in_use():
                 with self.exclusive():
-                    return self.step(grads, grad_scale, found_inf)
+                    return self.step(grads, grad_scale, found_inf, mode)
             self.refresh()
             for schedule, records in self.called:
                 lr = rate(schedule, self.steps)
                 for record in records:
                     record.lr = lr
-            result = self.binder.step(grads, grad_scale, found_inf)
+            result = self.binder.step(grads, grad_scale, found_inf, mode)
             if self.parameters.tensors and result is not SKIPPED:
                 self.parameters.note_change(self.plan.active.tolist())
             return result
@@ -154,7 +162,7 @@ class Engine:
 
 def plan_rows(
     number: int, group: GroupOptions, parameters: Parameters, state: State, target: Target
-) -> list[tuple[int, int, int, dict[int, View]]]:
+) -> list[tuple[int, int, int, dict[int, View], View]]:
     """The arguments of `Plan.place` for each member of a group, whose options include the settings.
 
     It raises if the options do not suit a member.
@@ -173,14 +181,15 @@ def plan_rows(
         _refuse_conflict({k: values for k, (_, values) in constants[param.dtype].items()}, label)
         rounded = op.EXP_AVG, op.EXP_AVG_SQ, op.MASTER if op.MASTER in operands else op.PARAM
         if op.PACKED in operands or (
-            group["stochastic_rounding"] and any(operands[k].dtype.itemsize == 2 for k in rounded)
+            group["stochastic_rounding"]
+            and any(operands.get(k, param).dtype.itemsize == 2 for k in rounded)
         ):
             # In C order and by name, so that neither the layout nor the tree's order matters.
             first, strides = 4 * parameters.first_element(slot), dense_strides(param.shape, 4)
             operands[op.NUMBER] = View(first, param.shape, strides, np.dtype(np.int32), None, True)
             text = f"{group['seed']}/{name}".encode(errors="surrogatepass")
             key = int.from_bytes(blake2b(text, digest_size=8).digest(), "little", signed=True)
-        rows.append((slot, number, key, operands))
+        rows.append((slot, number, key, operands, state.count(slot)))
     return rows
 
 

@@ -26,7 +26,7 @@ class State:
         places, end = [], 0
         for slot, param in enumerate(parameters.views):
             options = groups.options[groups.of_parameter[slot]]
-            dtypes = _entry_dtypes(param.dtype, options, parameters.labels[slot])
+            dtypes = entry_dtypes(param.dtype, options, parameters.labels[slot])
             for order, (entry, dtype) in enumerate(dtypes.items(), 1):
                 size = param.size * dtype.itemsize
                 end += -end % (16 if size < 100 * LINE else LINE)
@@ -63,7 +63,7 @@ class State:
         self._target.write(self.counts, np.zeros((), np.int64))
 
 
-def _entry_dtypes(param: DType, options: Mapping[str, Any], label: str) -> dict[str, DType]:
+def entry_dtypes(param: DType, options: Mapping[str, Any], label: str) -> dict[str, DType]:
     try:
         dtypes = {each.name: each.state(param, options) for each in OPERANDS if each.state}
     except ValueError as error:

@@ -9,8 +9,9 @@ import numpy as np
 
 from .._bind.plan import OnInf, Plan, Request, Target
 from .._compiler.process import uninterrupted
+from .._compiler.records import column
 from .._inputs.arrays import Array, Download, View, dense_strides, host_view
-from .._kernels.table import NORM, NOTHING, Decision, Table
+from .._kernels.table import NORM, NOTHING, Decision, Table, Work
 from .._result import SKIPPED, TAKEN, Deferred, StepResult
 from . import kernels
 from .launches import DeviceTable, Staging
@@ -163,6 +164,12 @@ class Gpu(Target):
     def attach(self, plan: Plan) -> int:
         self._table = DeviceTable(self._device, plan)
         return 0
+
+    def row_squares(self, plan: Plan) -> Array:
+        memory, rows = self._table.memory, plan.table.row_count
+        first = self._table.address - memory.address + plan.table.rows.work.here - plan.address
+        works = self.read(memory.part(first, (rows * ctypes.sizeof(Work),), (1,), UINT8))
+        return column(Work, "squares", host_view(works).address, rows).copy()
 
     def _refuse_capture(self, stream: int) -> None:
         """Call this first, since a graph capture forbids most other calls."""

@@ -46,7 +46,7 @@ class DeviceTable:
     def refresh(self) -> None:
         """Take in the table as it has been bound."""
         self.image[self._start + 1 :] = self._host[1:]  # without the version, which always differs
-        key = self._heads.tobytes(), self.table.measure
+        key = self._heads.tobytes(), self.table.measure, self.table.totals_given
         if key != self._launches_are_for:
             self._launches_are_for = None
             self._plan_launches()
@@ -58,7 +58,8 @@ class DeviceTable:
         return slice(max(differences.find(1), 0), differences.rfind(1) + 1)
 
     def _plan_launches(self) -> None:
-        device, heads, measure = self._device, self._heads, self.table.measure
+        device, heads = self._device, self._heads
+        measure = NOTHING if self.table.totals_given else self.table.measure
         slots = np.flatnonzero(heads[:, SIZE])
         self.staged = slots[(heads[slots, ON_HOST] | heads[slots, COMPACT]) != 0].tolist()
         launch_rows = self.image[: self._start].reshape(-1, LAUNCH_ROW_WORDS)

@@ -4,7 +4,7 @@ import functools
 import math
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -87,11 +87,13 @@ def host_view(array: Array) -> View:
     return View(address, array.shape, array.strides, array.dtype, array, writable=writable)
 
 
-def array_at(address: int, shape: list[int], strides: list[int], dtype: DType) -> Array:
-    """An array over memory that something else keeps alive."""
+def array_at(
+    address: int, shape: Sequence[int], strides: Sequence[int], dtype: DType, owner: object = None
+) -> Array:
+    """An array over memory that `owner`, or else the caller, keeps alive."""
     interface = {"version": 3, "data": (address, False), "typestr": dtype.str}
     interface.update(shape=tuple(shape), strides=tuple(strides))
-    return np.asarray(types.SimpleNamespace(__array_interface__=interface))
+    return np.asarray(types.SimpleNamespace(__array_interface__=interface, owner=owner)).view(dtype)
 
 
 def view_of(array: object, what: str) -> View | None:
@@ -150,7 +152,7 @@ def writable_view(array: object, what: str, written: bool = True) -> View:
             "make it with .resolve_conj().resolve_neg()"
         )
     try:
-        view = view_of(tensor_values(array) if is_tensor(array) else array, what)
+        view = view_of(tensor_values(array, pin=True) if is_tensor(array) else array, what)
     except (TypeError, RuntimeError) as error:
         reraise_from_handler(error)
         raise TypeError(f"{what} cannot be updated in place: {error}") from error
@@ -226,6 +228,7 @@ def on_host(view: View, download: Download) -> Array:
 
 
 # What the standard protocols do not say about a torch tensor. Nothing here imports torch.
+_NO_ELEMENTS = bytearray(16)
 
 
 def is_tensor_type(kind: type) -> bool:
@@ -252,14 +255,41 @@ def is_lazy_tensor(value: Any) -> bool:
     return is_tensor(value) and bool(value.is_conj() or value.is_neg())
 
 
-def tensor_values(tensor: Any) -> Any:
-    """A NumPy array, or a tensor on a GPU, whose memory holds the values that the tensor shows."""
+def tensor_view(tensor: Any) -> View:
+    """Where a tensor's elements are at present. Nothing keeps them there."""
+    torch = sys.modules["torch"]
+    if tensor.layout != torch.strided or not (tensor.is_cpu or tensor.is_cuda):
+        raise TypeError(
+            f"its layout is {tensor.layout} and its device {tensor.device}, where it must be "
+            "a dense tensor on the CPU or on a GPU"
+        )
+    dtype, shape = dtype_named(str(tensor.dtype).removeprefix("torch.")), tuple(tensor.shape)
+    strides = tuple(stride * dtype.itemsize for stride in tensor.stride())
+    view = View(tensor.data_ptr(), shape, strides, dtype, None, tensor.is_cuda)
+    low, high = view.extent
+    needed = tensor.storage_offset() * dtype.itemsize + high - low
+    if low < high and (low == 0 or tensor.untyped_storage().nbytes() < needed):
+        raise RuntimeError("its storage has been freed, or is too small for its shape")
+    return view
+
+
+def tensor_values(tensor: Any, pin: bool = False) -> Any:
+    """A NumPy array, or a tensor on a GPU, whose memory holds the values that the tensor shows.
+
+    With `pin`, torch will refuse to resize that memory from now on.
+    """
+    tensor_view(tensor)  # before anything reads it
     tensor = tensor.detach().resolve_conj().resolve_neg()
-    if tensor.is_cuda:
+    view = tensor_view(tensor)
+    if view.on_device:
         return tensor
-    if is_bfloat16(tensor):
-        return tensor.view(sys.modules["torch"].int16).numpy().view(dtype_named("bfloat16"))
-    return tensor.numpy()
+    if view.size == 0:  # its address and its strides mean nothing, and must not vary
+        return np.ndarray(view.shape, view.dtype, _NO_ELEMENTS)
+    if pin:
+        tensor = (
+            tensor.view(sys.modules["torch"].int16) if is_bfloat16(tensor) else tensor
+        ).numpy()
+    return array_at(*view.place, owner=tensor)
 
 
 def tell_autograd(written: list[Any]) -> None:

@@ -4,13 +4,13 @@ import contextlib
 import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from . import trees
-from .arrays import Array, View, host_view, is_tensor, tell_autograd, writable_view
+from .arrays import Array, Shape, View, host_view, is_tensor, tell_autograd, writable_view
 
 CHANGED = "params has changed since the optimizer was made"
 
@@ -29,8 +29,12 @@ class Parameters:
         if twice := [name for slot, name in enumerate(self.names) if self.index[name] != slot]:
             raise ValueError(f"two parameters are both named {twice[0]!r}; rename a key")
         self.aliases = {leaf.alias: leaf.name for leaf in leaves if leaf.alias != leaf.name}
-        self.tensors = [slot for slot, array in enumerate(self.arrays) if is_tensor(array)]
+        self.tensors = {slot: array for slot, array in enumerate(self.arrays) if is_tensor(array)}
         self.labels = [f"parameter {name!r}" for name in self.names]
+        self.bases: dict[int, tuple[str, View]] = {}
+        self._find_memory()
+
+    def _find_memory(self) -> None:
         self.views = list(map(writable_view, self.arrays, self.labels))
         kinds = {view.on_device: name for name, view in zip(self.names, self.views, strict=True)}
         if len(kinds) > 1:
@@ -39,7 +43,6 @@ class Parameters:
                 "move them to one device, or give each device its own optimizer"
             )
         self.on_device, self.regions = True in kinds, Regions(self.labelled)
-        self.bases: dict[int, tuple[str, View]] = {}
         self._exports: list[memoryview] = []
         for label, view in self.labelled.items():
             self._watch_base(label, view)
@@ -66,17 +69,23 @@ class Parameters:
 
     def note_change(self, changed: Sequence[object] | None = None) -> None:
         """Tell autograd of the tensors that were written, by default all. `changed` is by slot."""
-        if slots := [slot for slot in self.tensors if changed is None or changed[slot]]:
-            tell_autograd([self.arrays[slot] for slot in slots])
+        written = self.tensors.values()
+        if changed is not None and not all(changed):
+            written = {slot: each for slot, each in self.tensors.items() if changed[slot]}.values()
+        if written:
+            tell_autograd(list(written))
 
     def fit(self, slot: int, values: Array, name: str) -> Array:
         """The array that an option gives, with a value for each element of a parameter."""
+        return self._broadcast(slot, values, name, self.views[slot].shape)
+
+    def _broadcast(self, slot: int, values: Array, name: str, shape: Shape) -> Array:
         try:
-            return np.broadcast_to(values, self.views[slot].shape)
+            return np.broadcast_to(values, shape)
         except ValueError:
             raise ValueError(
                 f"{name} of shape {values.shape} cannot broadcast to {self.labels[slot]}, of shape "
-                f"{self.views[slot].shape}; give it a group with {name} of its own"
+                f"{shape}; give it a group with {name} of its own"
             ) from None
 
     def first_element(self, slot: int) -> int:
@@ -146,6 +155,11 @@ def _overlaps_itself(view: View) -> bool:
     return bool((np.diff(np.sort(view.offsets())) < view.dtype.itemsize).any())
 
 
+def refuse_folded(view: View, name: str) -> None:
+    if view.size and _overlaps_itself(view):
+        raise ValueError(f"elements of {name} share memory with each other; pass a copy")
+
+
 def _culprit(suspects: Mapping[str, View], view: View) -> str:
     for name, suspect in suspects.items():
         theirs, ours = _marks([suspect, view])
@@ -153,6 +167,15 @@ def _culprit(suspects: Mapping[str, View], view: View) -> str:
         if ours.any():
             return name
     raise AssertionError("an overlap was found, but not its other half")
+
+
+class Written(Protocol):
+    """Memory that a step writes, as ranges of addresses that do not intersect."""
+
+    starts: Any
+    stops: Any
+
+    def refuse_overlap(self, readers: Iterable[tuple[str, View]]) -> None: ...
 
 
 class Regions:
@@ -166,8 +189,7 @@ class Regions:
         for (low, high), name in sorted((view.extent, name) for name, view in views.items()):
             if low == high:
                 continue
-            if _overlaps_itself(views[name]):
-                raise ValueError(f"elements of {name} share memory with each other; pass a copy")
+            refuse_folded(views[name], name)
             if not self.stops or low >= self.stops[-1]:
                 self.starts.append(low)
                 self.stops.append(high)
@@ -189,7 +211,7 @@ class Regions:
             marks[...] = True
 
     def refuse_overlap(self, readers: Iterable[tuple[str, View]]) -> None:
-        """Raise if any of the named arrays shares memory with the territory."""
+        """Raise if any of the named arrays shares memory with these."""
         near: dict[int, dict[str, View]] = {}
         for name, view in readers:
             low, high = view.extent

@@ -9,10 +9,13 @@ import functools
 import math
 from collections.abc import Callable
 
+from numba import int64
+
 from .._compiler.jit import divide, jitable, specialised
-from .._compiler.records import narrow, words_at
+from .._compiler.records import doubles_at, narrow, singles_at, words_at
+from .formats import FLOAT32, INT64
 from .scalars import Rule, make_scalars
-from .table import GROUP_NORMS, NOTHING, Table
+from .table import GROUP_NORMS, NOTHING, Row, Table
 
 
 @jitable
@@ -51,6 +54,21 @@ def _gradient_factor(table: Table, group: int, grad_scale: float, norm: float) -
     return scale * (limit / (norm + 1e-6)) if 0.0 < limit < norm + 1e-6 else scale
 
 
+@jitable
+def _count_step(row: Row, taken: int) -> int:
+    """Add 0 or 1 to a row's step count. Gives the number of this step, counted from 1."""
+    if row.count_format == INT64:
+        before = words_at(row.count)[0]
+        words_at(row.count)[0] = before + taken
+    elif row.count_format == FLOAT32:
+        before = int64(singles_at(row.count)[0])
+        singles_at(row.count)[0] = before + taken
+    else:
+        before = int64(doubles_at(row.count)[0])
+        doubles_at(row.count)[0] = before + taken
+    return before + 1
+
+
 @functools.cache
 def make_decide(rule: Rule) -> Callable[[Table, float, bool, int, int], None]:
     """Make `decide`, which settles whether to skip the step, counts it, and stores its scalars."""
@@ -65,20 +83,17 @@ def make_decide(rule: Rule) -> Callable[[Table, float, bool, int, int], None]:
         norm = math.sqrt(total)
         # A bad scale on a GPU is found too late to raise.
         skipped = found_inf or not (total < math.inf and 0.0 < grad_scale < math.inf)
-        counted, counts = table.counts != 0, words_at(table.counts)
-        rows, row_count = table.rows, table.row_count
+        counted, rows, row_count = table.counts != 0, table.rows, table.row_count
         if first == 0:
             table.decision.skipped, table.decision.norm = skipped, norm
             if counted:
-                counts[0] += 1 - skipped
+                words_at(table.counts)[0] += 1 - skipped
         group = last_step = -1
         factors, index = table.factors, first
         while index < row_count:
             row = rows[index]
             if row.active != 0:
-                step = counts[1 + index] + 1 if counted else table.step
-                if counted:
-                    counts[1 + index] = step - skipped
+                step = _count_step(row, 1 - skipped) if counted else table.step
                 if row.group != group or step != last_step:  # else this worker's last factors serve
                     group, last_step, factors = row.group, step, table.factors[index]
                     factor = _gradient_factor(table, group, grad_scale, norm)

@@ -76,6 +76,8 @@ class Row(Record):
     active: int  # whether it has a gradient
     group: int
     work: Work
+    count: int  # the address of its step count, if the table has `counts`
+    count_format: int  # int64, or a float as torch has it
     kernels: int  # on the CPU, the address of the `Entry` with its kernels
     used: int  # the operands that it has
     irregular: int  # the operands that do not follow `Axis.dense`
@@ -106,9 +108,10 @@ class Table(Record):
     group_count: int
     groups: Group
     totals: Sum  # one for each group
+    totals_given: int  # whether the host has written them, so that nothing is to be measured
     factors: Factors  # one for each row
     decision: Decision
-    counts: int  # the address of the step counts, the optimizer's first; or 0, to use `step`
+    counts: int  # the address of the optimizer's step count; or 0, for all rows to use `step`
     step: int
     elements: int
     measure: int

@@ -14,7 +14,6 @@ from mpi4py import MPI
 from .._bind.plan import OnInf, Plan, Request, outcome
 from .._compiler.records import column
 from .._cpu.cpu_target import Cpu
-from .._cpu.sequence import NO_APPLY, NO_MEASURE
 from .._inputs import arrays, parameters
 from .._kernels.formats import native
 from .._kernels.scalars import Group
@@ -175,12 +174,14 @@ class DistributedCpu(Cpu):
 
     def run(self, plan: Plan, version: int, request: Request, on_inf: OnInf) -> StepResult:
         table = plan.table
-        self._pass(plan, version, NO_MEASURE | NO_APPLY)  # compiling could fail on one rank alone
+        with plan.totals_given(0.0):  # this only compiles, which could fail on one rank alone
+            self._pass(plan, version, only_measure=True)
         numbers = [ctypes.string_at(group.here, Group.schedule.offset) for group in plan.groups]  # type: ignore[attr-defined]
         self._ranks.agree({"options": (numbers, table.measure), "grad_scale": table.grad_scale})
+        squares = column(Sum, "squares", table.totals.here, table.group_count)
         if table.measure != NOTHING:
-            self._pass(plan, version, NO_APPLY)
-            squares = column(Sum, "squares", table.totals.here, table.group_count)
-            squares[:] = np.sum(self._ranks.comm.allgather(squares.copy()), axis=0)
-        self._pass(plan, version, NO_MEASURE)
+            self._pass(plan, version, only_measure=True)
+            squares = np.sum(self._ranks.comm.allgather(squares.copy()), axis=0)
+        with plan.totals_given(squares):
+            self._pass(plan, version, only_measure=False)
         return outcome(plan, on_inf)

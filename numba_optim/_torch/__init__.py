@@ -1,0 +1,1 @@
+"""What `numba_optim.torch` needs to run the engine on tensors that torch owns and may replace."""

@@ -1,0 +1,58 @@
+"""From torch's `param_groups`, which anyone may edit, to the engine's options."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._inputs.groups import GroupOptions
+
+
+def for_engine(value: Any) -> Any:
+    if isinstance(value, torch.dtype):
+        return str(value).removeprefix("torch.")
+    if isinstance(value, torch.Tensor):  # a copy, so that a change in place shows as a difference
+        return value.item() if value.numel() == 1 else value.detach().cpu().numpy().copy()
+    if isinstance(value, np.ndarray) and value.ndim == 0:
+        return value.item()
+    return tuple(map(for_engine, value)) if isinstance(value, tuple | list) else value
+
+
+def for_saving(value: Any) -> Any:
+    """In a form that the default `torch.load` accepts."""
+    if isinstance(value, np.ndarray):
+        return torch.tensor(value)
+    if isinstance(value, np.dtype | type):
+        return np.dtype(value).name
+    if isinstance(value, tuple):
+        return tuple(map(for_saving, value))
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def present_options(
+    group: Mapping[str, Any], defaults: GroupOptions, last: GroupOptions
+) -> GroupOptions:
+    """A group's values for the options in `defaults`. Schedulers add keys, which are ignored.
+
+    A value that equals the one in `last` is that object, since the engine goes over any other.
+    """
+    if callable(group["lr"]):
+        raise TypeError("lr is a function; here it must be a number, which a scheduler can set")
+    values = {name: group.get(name, default) for name, default in defaults.items()}
+    return {k: v if v is last.get(k) else _unless_same(v, last.get(k)) for k, v in values.items()}
+
+
+def _unless_same(value: Any, last: Any) -> Any:
+    value = for_engine(value)
+    if type(value) is not type(last):
+        return value
+    if isinstance(value, tuple):
+        same = len(value) == len(last) and all(map(_is_same, value, last))
+        return last if same else value
+    return last if _is_same(value, last) else value
+
+
+def _is_same(value: Any, last: Any) -> bool:
+    plain = type(value) is type(last) is float
+    return bool(value is last or (value == last if plain else np.array_equal(value, last)))

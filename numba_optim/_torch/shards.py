@@ -1,0 +1,68 @@
+"""DTensors: a rank's own shard of one, and sums over the ranks that hold the others."""
+
+import math
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._inputs.arrays import Array
+
+Mesh = Any  # torch.distributed is slow to import, and some builds of torch lack it
+
+
+def is_sharded(tensor: object) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local(tensor: Any) -> Any:
+    """This rank's part of a DTensor, and anything else as it is. Call it under `no_grad`."""
+    return tensor.to_local() if is_sharded(tensor) else tensor
+
+
+def sharded_like(param: Any, tensor: Any, what: str) -> Any:
+    """A tensor of the parameter's shape, spread over the ranks as that is."""
+    if not is_sharded(param):
+        if is_sharded(tensor):
+            raise TypeError(f"{what} is a DTensor and the parameter is not; use its .full_tensor()")
+        return tensor
+    mesh, placements = param.device_mesh, param.placements
+    if not is_sharded(tensor):  # every rank has all of it, so nothing is sent
+        module = sys.modules["torch.distributed.tensor"]
+        return module.distribute_tensor(tensor, mesh, placements, src_data_rank=None)
+    if tensor.device_mesh != mesh:
+        raise ValueError(f"{what} is on another device mesh than the parameter; move it there")
+    return tensor if tensor.placements == placements else tensor.redistribute(mesh, placements)
+
+
+def replicas(param: Any) -> int:
+    """How many ranks of a DTensor's mesh hold each of its elements."""
+    if any(placement.is_partial() for placement in param.placements):
+        raise ValueError("a parameter is a Partial DTensor, which has no values; redistribute it")
+    sizes = zip(param.device_mesh.shape, param.placements, strict=True)
+    return math.prod(size for size, placement in sizes if placement.is_replicate())
+
+
+def meshes_of(params: Iterable[Any]) -> list[Mesh]:
+    """Those that this rank is in, smallest first."""
+    meshes = dict.fromkeys(param.device_mesh for param in params if is_sharded(param))
+    joined = [mesh for mesh in meshes if mesh.get_coordinate() is not None]
+    return sorted(joined, key=lambda mesh: mesh.size())
+
+
+def sum_over_ranks(sums: Array, meshes: Sequence[Mesh]) -> Array:
+    """Add up the rows of `sums`: one for plain tensors, and then one for each mesh.
+
+    What has been added up so far is the same on every rank of the next mesh, so it counts once.
+    It is sent all the same, so that a NaN on any one rank reaches all.
+    """
+    total: Array = sums[0]
+    for mesh, own in zip(meshes, sums[1:], strict=True):
+        sent = torch.tensor(own + total / mesh.size(), device=mesh.device_type)
+        for dimension in range(mesh.ndim):
+            torch.distributed.all_reduce(sent, group=mesh.get_group(dimension))
+        total = np.array(sent.tolist())
+    return total

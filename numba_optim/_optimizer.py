@@ -175,6 +175,7 @@ class OptimizerBase:
         write_archive(one_file(path, file), members)
 
     def _read(self, action: str, with_params: bool) -> Contents:
+        self._engine.refresh()  # which may switch an average on or off
         return self._contents(with_params)
 
     def _load(
@@ -182,6 +183,8 @@ class OptimizerBase:
     ) -> LoadResult:
         with self._engine.exclusive():
             with self._collective("load" if with_params else "load_state_dict"):
+                if not (options and strict):
+                    self._engine.refresh()
                 source = read(contents := self._contents(with_params))
                 load = prepare_load(contents, source, options, strict)
                 self._agree("saved states", [source.saved, source.params, not options, not strict])
@@ -237,7 +240,7 @@ class OptimizerBase:
         """
 
         def read(contents: Contents) -> SavedState:
-            return checkpoint.read(contents, one_file(path, file), strict)
+            return checkpoint.read(contents, one_file(path, file), options, strict)
 
         return self._load(read, True, options, strict)
 
@@ -276,13 +279,20 @@ class Optimizer(OptimizerBase):
         cls, numbers: Any = None, options: Any = None, decays_late: bool = False, **defaults: Any
     ) -> None:
         """Declare an algorithm: see `Rule`. `options` is the TypedDict of those that it takes."""
+        if "lr" in defaults or (numbers is None and (options or decays_late or defaults)):
+            raise TypeError(
+                f"{cls.__name__} takes class keywords only with numbers=, and never lr; "
+                "set other defaults in its __init__"
+            )
         if numbers is None:
             return
         cls._rule = Rule(numbers, decays_late, cls.__name__, defaults_of(options, defaults))
-        shared = textwrap.indent(inspect.getdoc(CommonOptions) or "", "    ")
-        cls.__doc__ = f"{inspect.getdoc(cls)}\n{shared}"  # so that `help` lists every argument
+        if cls.__doc__:  # so that `help` lists every argument
+            shared = textwrap.indent(inspect.getdoc(CommonOptions) or "", "    ")
+            cls.__doc__ = f"{inspect.getdoc(cls)}\n{shared}"
         # Type checkers read the options from `Unpack`; `help()` and notebooks read them here.
         keywords = {**cls._rule.defaults, "groups": None, "target": "auto"}
+        keywords["lr"] = inspect.signature(cls.__init__).parameters["lr"].default
         P = inspect.Parameter  # noqa: N806
         cls.__init__.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
             [P(name, P.POSITIONAL_OR_KEYWORD) for name in ("self", "params")]

@@ -85,7 +85,6 @@ class Sharded(OptimizerBase):
         self._shares = Shares(whole, [slice(*edge[comm.rank : comm.rank + 2]) for edge in edges])
         self._sums: dict[int, arrays.Array] = {}
         self._engine = Engine(rule, self._shares, options, DistributedCpu(self._ranks))
-        self._written = whole.regions, self._engine.state.regions
         self._summed: tuple[object, object] = None, None
 
     def _operand_options(self) -> object:
@@ -144,7 +143,8 @@ class Sharded(OptimizerBase):
         leaves = trees.match(whole.root, grads, gradient_tree.MISMATCH)
         slots = [slot for slot, leaf in enumerate(leaves) if leaf is not None]
         whole.check()
-        gradients = check_gradients(leaves, slots, whole, self._written, self._engine.target)
+        written = whole.regions, self._engine.state.regions
+        gradients = check_gradients(leaves, slots, whole, written, self._engine.target)
         for slot, gradient in zip(slots, gradients, strict=True):
             if gradient.part is not None:
                 raise TypeError(
@@ -158,6 +158,8 @@ class Sharded(OptimizerBase):
         contents = super()._contents(with_params)
         for slot, entries in enumerate(contents.state.values()):
             entries.update({entry: self._widen(slot, share) for entry, share in entries.items()})
+        for slot, (name, share) in enumerate(contents.averages.items()):
+            contents.averages[name] = self._widen(slot, share)
         return contents
 
     def _widen(self, slot: int, share: Stored) -> Stored:
@@ -187,7 +189,7 @@ class Sharded(OptimizerBase):
 
     def _read(self, action: str, with_params: bool) -> Contents:
         with self._collective(action):
-            contents = self._contents(with_params)
+            contents = super()._read(action, with_params)
             self._agree("options or step counts", summary(contents))
         return contents
 

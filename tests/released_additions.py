@@ -39,6 +39,23 @@ def torch_run(steps, state=None, start=None):
     return opt, param
 
 
+def torch_resume(steps, opt=None):
+    """With packed state and averages. A new optimizer, unless one is given."""
+    import torch
+
+    import numba_optim.torch
+
+    if opt is None:
+        first, second = (torch.tensor(values(20, "f4", 0), requires_grad=True) for _ in range(2))
+        groups = [{"params": [first]}, {"params": [second], "state_dtype": "packed"}]
+        opt = numba_optim.torch.RAdam(groups, 0.1, average=0.5, max_grad_norm=1.0)
+    for step in steps:
+        for group in opt.param_groups:
+            group["params"][0].grad = torch.tensor(values(20, "f4", step + 1))
+        opt.step()
+    return opt
+
+
 def bowl(x):
     return (x * x).sum(), 2 * x
 
@@ -64,6 +81,8 @@ def write(folder):
 
     opt, param = torch_run(range(SAVED_AT))
     torch.save({"state": opt.state_dict(), "start": param}, folder / "torch.pt")
+    kept = {"pickle": torch_resume(range(SAVED_AT)), "resumed": torch_resume(range(RESUMED_TO))}
+    (folder / "torch.pickle").write_bytes(pickle.dumps(kept, 4))
 
 
 if __name__ == "__main__":

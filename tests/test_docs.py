@@ -76,6 +76,21 @@ def test_the_reference_names_everything():
     assert names <= set(re.findall(r"\w+", text("reference.md")))
 
 
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [
+        pytest.param("mpi", "Sharded", marks=pytest.mark.mpi),
+        *(
+            pytest.param("torch", name, marks=pytest.mark.peers)
+            for name in ("Adam", "AdamW", "RAdam")
+        ),
+    ],
+)
+def test_help_of_the_optional_modules(module, name):
+    public = getattr(importlib.import_module(f"numba_optim.{module}"), name)
+    test_help_has_an_example_and_every_argument(public)
+
+
 def public_objects():
     modules = numba_optim, functional, schedules
     found = [getattr(module, name) for module in modules for name in module.__all__]
@@ -88,3 +103,15 @@ def test_help_has_an_example_and_every_argument(public):
     assert ">>> " in text
     if not (isinstance(public, type) and issubclass(public, Exception)):
         assert set(inspect.signature(public).parameters) <= set(re.findall(r"\w+", text))
+
+
+def test_the_public_names():
+    public = {name for name in vars(numba_optim) if not name.startswith("_")} - {"mpi", "torch"}
+    assert public | {"__version__"} == set(numba_optim.__all__)
+    assert public == {
+        *("Optimizer", "Adam", "AdamW", "RAdam", "TransformersAdamW", "StepResult", "SparseRows"),
+        "Patch",
+        "LoadResult",
+        *("LossScaler", "minimize", "available_targets", "TargetUnavailableError"),
+        *("CheckpointError", "functional", "schedules"),
+    }

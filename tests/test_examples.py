@@ -9,7 +9,7 @@ from helpers import ROOT, run
 from numba_optim import available_targets
 
 EXAMPLES = ROOT / "examples"
-SPECIAL = ("train_digits.py", "gpu_or_cpu.py", "data_parallel.py", "preemption.py")
+SPECIAL = ("train_digits.py", "gpu_or_cpu.py", "data_parallel.py", "preemption.py", "torch_fsdp.py")
 
 
 @pytest.mark.examples

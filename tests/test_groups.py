@@ -7,7 +7,6 @@ from helpers import OPTIMIZERS, assert_close, assert_follows, noise, snapshot
 from reference import Reference
 from test_cpu import calls
 
-import numba_optim
 from numba_optim import Adam, AdamW, schedules
 
 
@@ -134,18 +133,6 @@ def test_help_type_checkers_and_groups_agree_on_the_options(optimizer):
 def test_repr():
     opt = AdamW(model(), lr=0.1, eps=1e-6, groups=[{"params": ["*/b"]}])
     assert repr(opt) == "AdamW(<5 arrays, 20 elements, 2 groups>, lr=0.1, eps=1e-06, target='cpu')"
-
-
-def test_the_public_names():
-    public = {name for name in vars(numba_optim) if not name.startswith("_")} - {"mpi", "torch"}
-    assert public | {"__version__"} == set(numba_optim.__all__)
-    assert public == {
-        *("Optimizer", "Adam", "AdamW", "RAdam", "TransformersAdamW", "StepResult", "SparseRows"),
-        "Patch",
-        "LoadResult",
-        *("LossScaler", "minimize", "available_targets", "TargetUnavailableError"),
-        *("CheckpointError", "functional", "schedules"),
-    }
 
 
 def test_options_by_name_make_one_group_for_each_combination():

@@ -112,3 +112,8 @@ def test_bad_state_changes_nothing(change, error, message):
     with pytest.warns(UserWarning, match="reset"):
         opt.state.clear()
     assert snapshot(opt) == before
+
+
+def test_a_subclass_cannot_set_defaults_that_would_be_ignored():
+    with pytest.raises(TypeError, match="in its __init__"):
+        type("Mine", (Adam,), {}, weight_decay=0.5)

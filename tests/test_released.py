@@ -95,3 +95,15 @@ def test_a_torch_class_resumes():
     kept = torch.load(ADDITIONS / "torch.pt")
     _, resumed = additions.torch_run(range(released.SAVED_AT, released.RESUMED_TO), **kept)
     assert torch.equal(resumed, additions.torch_run(range(released.RESUMED_TO))[1])
+
+
+@pytest.mark.peers
+def test_a_pickled_torch_class_resumes():
+    import torch
+
+    kept = pickle.loads((ADDITIONS / "torch.pickle").read_bytes())
+    opt = additions.torch_resume(range(released.SAVED_AT, released.RESUMED_TO), kept["pickle"])
+    ours, theirs = (
+        [each.state_dict()["state"], list(each.state)] for each in (opt, kept["resumed"])
+    )
+    torch.testing.assert_close(ours, theirs, atol=1e-6, rtol=0)

@@ -15,7 +15,7 @@ from .._compiler.records import Record, accessor, doubles_at, on_stack, record, 
 from .._inputs.arrays import Download, View, as_view, on_host
 from .._inputs.rates import rate_at
 from .._kernels import formats, scalars
-from .._kernels.operands import GRAD, PARAM
+from .._kernels.operands import AVERAGE, GRAD, PARAM
 from .._kernels.table import FINITENESS, GROUP_NORMS, NORM, NOTHING, Row, Table, table_at
 from .._result import TAKEN, StepResult
 from . import axes, describe
@@ -98,6 +98,8 @@ def _in_a_gap(binding: Binding, low: int, high: int) -> bool:
 @jitable
 def bind_gradient(binding: Binding, row: Row, found: describe.Description) -> int:
     """Make `found` the gradient of the part of the row that is selected."""
+    if row.compact != 0 and row.used >> AVERAGE & 1:
+        return REJECTED  # Python fills it out, since the average of every element must move
     if not (axes.takes_format(row, found) and axes.bind_operand(row, GRAD, found)):
         return REJECTED
     if found.on_host == 0 and row.size > 0:  # its memory may be gone, or on another device
@@ -107,14 +109,18 @@ def bind_gradient(binding: Binding, row: Row, found: describe.Description) -> in
             return REJECTED
     apart = row.size == 0 or found.trusted != 0 or _in_a_gap(binding, found.low, found.high)
     is_safe = apart or axes.same_elements(row, GRAD, PARAM)
-    return finish_row(binding.table, row) if is_safe else REJECTED
+    status = finish_row(binding.table, row) if is_safe else REJECTED
+    row.features |= scalars.RESTING * (found.trusted == describe.FILLED_OUT)
+    return status
 
 
 @jitable
 def bind_whole(binding: Binding, row: Row, found: describe.Description) -> int:
     """`bind_gradient` for all of a row. If it was flat and stays so, only an address changes."""
     address, size, table = found.address, formats.item_size(found.format), binding.table
-    flat = row.active == 1 and row.compact | row.irregular | address & (size - 1) == 0
+    flat = (
+        row.active == 1 and row.compact | row.irregular | found.trusted | address & (size - 1) == 0
+    )
     stays = flat and found.on_host & row.on_host >> GRAD != 0 and axes.lies_like(row, GRAD, found)
     if not (stays and _in_a_gap(binding, address, address + size * row.size)):
         axes.select_all(row)

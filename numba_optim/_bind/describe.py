@@ -27,6 +27,7 @@ from .._kernels.table import MOST_AXES
 from .status import FAILED, FINE, REJECTED, reject_if_raised
 
 WITH_NOTICE = -1  # a value of `writable`: it may be written, if Python then tells autograd
+FILLED_OUT = 2  # a value of `trusted`: sparse rows or a patch, with −0.0 for all other elements
 
 
 @record
@@ -37,7 +38,7 @@ class Description(Record):
     format: int
     ndim: int
     on_host: int
-    trusted: int  # Python has made sure that it overlaps nothing
+    trusted: int  # Python has made sure that it overlaps nothing. It may be FILLED_OUT
     writable: int
     shape: int  # the addresses of `ndim` words each
     strides: int
@@ -50,7 +51,7 @@ class Described(bytes):
 
     like: View  # the array, or one that differs only in its address
     stream: int
-    trusted = False
+    trusted = 0
 
     @property
     def view(self) -> View:
@@ -62,7 +63,7 @@ class Described(bytes):
         return result
 
 
-def described(view: View, trusted: bool) -> Described:
+def described(view: View, trusted: int) -> Described:
     stored, ndim = formats.format_of(view.dtype), len(view.shape)
     found = Description(view.address, code_of(stored) if stored else 0, ndim)
     found.on_host, found.trusted, found.writable = not view.on_device, trusted, view.writable

@@ -16,12 +16,12 @@ from .._inputs import values
 from .._inputs.arrays import host_view
 from .._inputs.parameters import Parameters, Written
 from .._inputs.trees import Node, is_container, match
-from .._kernels.operands import PARAM
+from .._kernels.operands import AVERAGE, PARAM
 from .._kernels.table import Row
 from .axes import lies_like, select_all
 from .binder import AS_LEAVES, PARAMS_CHECKED, Binder, Binding, bind_whole, finish_call, open_step
 from .describe import Description, describe, learn_dtype, learn_type, new_description
-from .leaves import Gradient, check_gradients, for_binding, part_binder
+from .leaves import Gradient, check_gradients, filled_out, for_binding, part_binder
 from .plan import Plan, Target
 from .status import FINE, OTHER_PARAMS, OTHER_TREE, REJECTED, reject_if_raised
 
@@ -291,4 +291,10 @@ class TreeBinder(Binder):
         return leaves, mode | AS_LEAVES
 
     def checked(self, leaves: list[Any], slots: Sequence[int]) -> list[Gradient]:
-        return check_gradients(leaves, slots, self.parameters, self.written, self.target)
+        gradients = check_gradients(leaves, slots, self.parameters, self.written, self.target)
+        for k, (slot, gradient) in enumerate(zip(slots, gradients, strict=True)):
+            if gradient.part is not None and self.plan.table.rows[slot].used >> AVERAGE & 1:
+                gradients[k] = filled_out(
+                    gradient, self.parameters.views[slot], self.target.download
+                )
+        return gradients

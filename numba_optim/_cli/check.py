@@ -144,6 +144,9 @@ CASES = {
     "groups, max_group_norm": Case(options={"groups": GROUPS, "max_group_norm": 9.0}),
     "many arrays": Case(rows=MANY, steps=2),
     "many arrays, max_grad_norm": Case(options={"max_grad_norm": 9.0}, rows=MANY, steps=2),
+    "many arrays, groups, absent gradients": Case(
+        options={"groups": GROUPS}, gradients="absent", rows=MANY, steps=3
+    ),
     "absent gradients": Case(gradients="absent"),
     "absent gradients, max_grad_norm": Case(options={"max_grad_norm": 9.0}, gradients="absent"),
     "grad_scale, found_inf": Case(gradients="scaled"),
@@ -159,6 +162,7 @@ CASES = {
     "lr_scale and frozen arrays, max_abs": Case(options={**BY_COLUMN, "max_abs": 0.9}),
     "complex_moment, max_abs": Case(AdamW, "complex64", MODULUS),
     "sparse rows": Case(gradients="sparse"),
+    "sparse rows, average": Case(options={"average": 0.7}, gradients="sparse"),
     "NumPy arrays": Case(gradients="on the host"),
     **{f"{library} arrays": Case(gradients=library) for library in LIBRARIES},
 }
@@ -193,12 +197,14 @@ def _step(
         return opt.step(given())
     # First come steps that must be skipped. Any trace of them shows in the comparison.
     scale, no, yes = (give(np.array([x], np.float32)) for x in (64, 0, 1))
-    opt.step(given(), found_inf=yes)
+    skips = [opt.step(given(), found_inf=yes)]
     if case.options.get("skip_nonfinite"):
         last = max(gradients)
         overflowed = gradients[last].copy()
         overflowed[-1, -1] = np.inf
-        opt.step({**given(), last: give(overflowed)})
+        skips.append(opt.step({**given(), last: give(overflowed)}))
+    if not all(result.skipped for result in skips):
+        raise RuntimeError("a step that had to be skipped does not say so")
     return opt.step(given(64), grad_scale=scale, found_inf=no)
 
 

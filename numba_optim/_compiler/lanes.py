@@ -131,7 +131,13 @@ for _name, _test in {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "
     _define(getattr(operator, _name), test=_test)
 
 
-@intrinsic(lambda condition, if_true, if_false: _common(if_true, if_false))
+def _either(condition: Type, if_true: Type, if_false: Type) -> Lanes:
+    if lanes := _common(if_true, if_false):
+        return lanes
+    raise TypeError(f"`where` got {if_true} and {if_false}; make one of them Lanes with `like`")
+
+
+@intrinsic(_either)
 def where(site: CallSite, condition: Value, if_true: Value, if_false: Value) -> Value:
     """Choose lane by lane, or for all lanes with a plain boolean."""
     pairs = zip((if_true, if_false), site.kinds[1:], strict=True)

@@ -7,8 +7,8 @@ the BLAS threads of the user's next matmul, where the cost lands outside the ste
 import math
 
 SAMPLES = 5  # timed steps on each side of a comparison, after one that is discarded
-PATIENCE = 50  # steps run the better way for this many times what the worse way cost
-MOST_BACKOFF = 8  # each choice that repeats the last doubles that, up to this factor
+PAYBACK = 50  # the next trial waits until steps have taken this many times what the last one lost
+MOST_BACKOFF = 8  # the wait doubles whenever a trial confirms the choice, up to this factor
 STEP, GAP = range(2)  # the two times in a sample
 SHORTEST_WAIT, LONGEST_WAIT = 40, 5000  # steps between trials
 
@@ -39,7 +39,7 @@ class ThreadChooser:
             if self.threaded and self._serial_time:
                 # Medians miss the rare long stall behind a busy core, so keep an account too.
                 saving = self._serial_time - step
-                self._credit = min(self._credit + saving, PATIENCE * self._serial_time)
+                self._credit = min(self._credit + saving, PAYBACK * self._serial_time)
                 if self._credit < -SAMPLES * self._serial_time:
                     self._settle(threaded=False, loss=-self._credit)
                     return
@@ -77,7 +77,7 @@ class ThreadChooser:
         self._backoff = min(2 * self._backoff, MOST_BACKOFF) if threaded == self._last_choice else 1
         self._last_choice = threaded
         self._long_gap = 1.5 * self._median(True, GAP) + stride if threaded else math.inf
-        wait = PATIENCE * self._backoff * loss / max(stride, 1e-9)
+        wait = PAYBACK * self._backoff * loss / max(stride, 1e-9)
         self._on_trial, self._left = False, int(min(max(wait, SHORTEST_WAIT), LONGEST_WAIT))
 
     def _switch(self, threaded: bool) -> None:

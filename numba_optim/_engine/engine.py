@@ -120,13 +120,20 @@ class Engine:
         """Check parsed options in full, and return a function that adopts them."""
         groups, plan = self.groups, self.plan
         groups.check(options, settings)
+        switched = {
+            self.parameters.index[name]: new["average"] is not None
+            for new, old in zip(options, groups.options, strict=True)
+            if (new["average"] is None) != (old["average"] is None)
+            for name in new["params"]
+        }
+        state = self.state.with_averages(switched) if switched else self.state
         rows, records, programs = [], [], []
         called: dict[int, tuple[LearningRate, list[Group]]] = {}
         for number, (new, old) in enumerate(zip(options, groups.options, strict=True)):
             whole, before, lr = {**new, **settings}, {**old, **groups.settings}, new["lr"]
             changed = [name for name in OPTIONS if whole.get(name) is not before.get(name)]
-            if anew or any(changes_rows(name, whole[name], before[name]) for name in changed):
-                rows += plan_rows(number, whole, self.parameters, self.state, self.target)
+            if anew or switched or any(changes_rows(k, whole[k], before[k]) for k in changed):
+                rows += plan_rows(number, whole, self.parameters, state, self.target)
             self._edited.update((number, name) for name in changed if name in new)
             records.append(as_record(whole))
             # On a GPU the count is out of the binder's reach.
@@ -139,6 +146,9 @@ class Engine:
         @self.exclusive()
         def adopt() -> None:
             plan.table.version += 1
+            if switched:
+                self.state.adopt(state)
+                self.binder.protect(self.parameters.regions, state.regions)
             for row in rows:
                 plan.place(*row)
             for place, record in zip(plan.groups, records, strict=True):

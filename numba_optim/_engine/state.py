@@ -1,5 +1,6 @@
 """The moments, master copies and step counts, in a target's memory."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +11,7 @@ from .._compiler.memory import LINE, PAGE
 from .._inputs import arrays
 from .._inputs.groups import Groups
 from .._inputs.parameters import Parameters, Regions
-from .._kernels.formats import DType
+from .._kernels.formats import DType, compute_dtype
 from .._kernels.operands import OPERANDS
 
 # The operands that are state, by their names there.
@@ -19,7 +20,7 @@ STAGGER_FROM = 100 * PAGE  # so that the padding stays under 1%
 
 
 class State:
-    """`views[slot]` maps entry names to a parameter's arrays, which all lie in one block."""
+    """`views[slot]` maps entry names to a parameter's arrays, which lie in one block at first."""
 
     def __init__(self, parameters: Parameters, groups: Groups, target: Target) -> None:
         self._target, self._parameters = target, parameters
@@ -36,7 +37,8 @@ class State:
                 places.append((slot, entry, end, dtype))
                 end += size
         arena = target.zeros(end)
-        self.regions = Regions({"the optimizer's state": arena})
+        self._blocks = {"the optimizer's state": arena}
+        self.regions = Regions(self._blocks)
         self.views: list[dict[str, arrays.View]] = [{} for _ in parameters.views]
         for slot, entry, offset, dtype in places:
             param = parameters.views[slot]
@@ -51,6 +53,33 @@ class State:
         """Where a parameter has its step count. Slot -1 is the optimizer's own."""
         return self.counts.part(8 + 8 * slot, (), (), self.counts.dtype)
 
+    def with_averages(self, switched: Mapping[int, bool]) -> "State":
+        """A copy in which the parameters in these slots have gained or lost their averages."""
+        other = copy.copy(self)
+        other.views, blocks = [dict(views) for views in self.views], dict(self._blocks)
+        for slot, is_on in switched.items():
+            param, name = (
+                self._parameters.views[slot],
+                f"the average of {self._parameters.labels[slot]}",
+            )
+            other.views[slot].pop("average", None)
+            blocks.pop(name, None)
+            if is_on:
+                dtype = compute_dtype(param.dtype)
+                strides = arrays.dense_strides(param.shape, dtype.itemsize, like=param.strides)
+                blocks[name] = self._target.zeros(param.size * dtype.itemsize)
+                other.views[slot]["average"] = blocks[name].part(0, param.shape, strides, dtype)
+                self._target.write(other.views[slot]["average"], not_begun(dtype))
+        vars(other).update(_blocks=blocks, regions=Regions(blocks))
+        return other
+
+    def adopt(self, other: "State") -> None:
+        """Become like a result of `with_averages`. The dicts stay, since `opt.state` shows them."""
+        for views, new in zip(self.views, other.views, strict=True):
+            views.pop("average", None)
+            views.update(new)
+        vars(self).update(vars(other), views=self.views)
+
     def reset(self) -> None:
         if any("average" in views for views in self.views):
             self._parameters.check()
@@ -61,6 +90,11 @@ class State:
                 elif not OPERANDS[ENTRIES[entry]].starts_as_param:
                     self._target.write(view, np.zeros((), view.dtype))
         self._target.write(self.counts, np.zeros((), np.int64))
+
+
+def not_begun(dtype: DType) -> arrays.Array:
+    """What an average holds until its parameter's next step, where that is not the first."""
+    return np.array(complex(np.nan, np.nan) if dtype.kind == "c" else np.nan, dtype)
 
 
 def entry_dtypes(param: DType, options: Mapping[str, Any], label: str) -> dict[str, DType]:

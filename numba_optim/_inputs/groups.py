@@ -169,12 +169,7 @@ class Groups:
         """Check parsed options against each other."""
         if settings["max_grad_norm"] and any(group["max_group_norm"] for group in options):
             raise ValueError("max_grad_norm and max_group_norm cannot be combined; drop one")
-        for group, old in zip(options, self.options, strict=True):
-            if group["params"] and (group["average"] is None) != (old["average"] is None):
-                raise ValueError(
-                    "average cannot be changed to or from None, since the state depends on it; "
-                    "put it back, or make a new optimizer"
-                )
+        for group in options:
             if not callable(group["lr"]):
                 largest = float(np.max(group["lr_scale"], initial=0))
                 non_negative(group["lr"] * largest, "lr times lr_scale")

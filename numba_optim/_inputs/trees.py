@@ -169,7 +169,7 @@ def _difference(node: Node, children: dict[Any, Node], value: object, entries: A
 
 def rebuild(root: Node, leaves: Iterable[Any]) -> Any:
     """A new tree of the same shape and container types, with other leaves."""
-    supply = iter(leaves)  # which the recursion shares, since iter(supply) is supply
+    supply = iter(leaves)  # the calls below all draw from this one iterator
     if root.inert:
         return root.value
     if root.children is None:

@@ -98,13 +98,14 @@ def members(contents: Contents, extra: object = None) -> Arrays:
     return itertools.chain(first.items(), ((k, _storable(s.read())) for k, s in places.items()))
 
 
-def read(contents: Contents, file: File, strict: bool) -> SavedState:
+def read(contents: Contents, file: File, options: bool, strict: bool) -> SavedState:
     """A file's contents, once its headers have shown what fits."""
     with open_archive(file) as archive:
         saved = json.loads(archive.read(META, max(archive.size, 2**26)).tobytes())
         check_origin(saved, contents, strict)
         for name, entries in saved["state"].items():
             same_keys(entries, ["step"], f"the saved state of {name!r}")
+        contents = contents.as_saved(saved) if options and strict else contents
         wanted = (_all_of if strict else _what_fits)(contents, archive, saved)
 
         largest = 8 * max(math.prod(place.shape) for place in contents.params.values())

@@ -8,6 +8,7 @@ import numpy as np
 
 from .._bind.plan import Target
 from .._engine.engine import Engine
+from .._engine.state import not_begun
 from .._errors import CheckpointError, warn
 from .._inputs.arrays import Array, Shape, View, is_tensor, tensor_like, values_of
 from .._inputs.options import OPTIONS, SETTINGS, STRUCTURAL, parse
@@ -32,6 +33,20 @@ class Contents(NamedTuple):
     engine: Engine
     params: dict[str, Stored]
     state: dict[str, dict[str, Stored]]
+    averages: dict[str, Stored]  # every parameter's, for use once it is switched on
+
+    def as_saved(self, saved: Any) -> "Contents":
+        """With the averages that there will be once the saved options are adopted."""
+        state = {name: dict(entries) for name, entries in self.state.items()}
+        groups, theirs = self.engine.groups.options, plain(saved["param_groups"])
+        for ours, group in zip(
+            groups, theirs if isinstance(theirs, list | tuple) else (), strict=False
+        ):
+            for name in ours["params"] if isinstance(group, Mapping) else ():
+                state[name].pop("average", None)
+                if group.get("average") is not None:
+                    state[name]["average"] = self.averages[name]
+        return self._replace(state=state)
 
     def has_parameter(self, name: str, shape: Shape, is_complex: bool) -> bool:
         parameters = self.engine.parameters.whole
@@ -52,6 +67,16 @@ def _stored(view: View, target: Target) -> Stored:
     return Stored(view.shape, formats.native(view.dtype), read, write)
 
 
+def _average(engine: Engine, slot: int) -> Stored:
+    param, views, target = engine.parameters.views[slot], engine.state.views[slot], engine.target
+    return Stored(
+        param.shape,
+        formats.compute_dtype(param.dtype),
+        lambda: target.read(views["average"]),
+        lambda values: target.write(views["average"], values),
+    )
+
+
 def contents_of(engine: Engine, with_params: bool) -> Contents:
     names, target = engine.parameters.names, engine.target
     params = zip(names, engine.parameters.whole.check(), strict=True) if with_params else ()
@@ -59,15 +84,19 @@ def contents_of(engine: Engine, with_params: bool) -> Contents:
         name: {entry: _stored(view, target) for entry, view in views.items()}
         for name, views in zip(names, engine.state.views, strict=True)
     }
-    return Contents(engine, {name: _stored(view, target) for name, view in params}, state)
+    averages = {name: _average(engine, slot) for slot, name in enumerate(names)}
+    return Contents(engine, {name: _stored(view, target) for name, view in params}, state, averages)
 
 
 def averaged(contents: Contents) -> object:
     """Each leaf has its parameter's dtype and kind, and is on its device."""
     leaves, parameters, target = [], contents.engine.parameters.whole, contents.engine.target
-    for name, array in zip(parameters.names, parameters.arrays, strict=True):
-        source = contents.state[name].get("average", contents.params[name])
-        values = np.array(source.read(), contents.params[name].dtype)
+    _, *counts = target.read(contents.engine.state.counts).tolist()
+    for name, array, count in zip(parameters.names, parameters.arrays, counts, strict=True):
+        values = np.array(contents.params[name].read(), contents.params[name].dtype)
+        if count and "average" in contents.state[name]:
+            average = contents.state[name]["average"].read()
+            np.copyto(values, average, "unsafe", where=~np.isnan(average))  # NaN has not begun
         if is_tensor(array):
             leaves.append(tensor_like(array, values))
         elif parameters.on_device:
@@ -76,10 +105,6 @@ def averaged(contents: Contents) -> object:
             leaves.append(np.empty_like(array, subok=not isinstance(array, np.memmap)))
             np.asarray(leaves[-1])[...] = values
     return rebuild(parameters.root, leaves)
-
-
-# What an entry starts from if it was not saved.
-FALLBACK_ENTRIES = {"max_exp_avg_sq": "exp_avg_sq", "average": "master"}
 
 
 class Matched(NamedTuple):
@@ -131,11 +156,15 @@ def match_partly(contents: Contents, source: SavedState) -> Matched:
             if master is not None and master.shape == param.shape:  # else the user's edit wins
                 param = np.where(master.astype(param.dtype) == param, master, param)
             matched.writes.append(_converted(param, contents.params[name], f"parameter {name!r}"))
-            theirs["master"] = param  # which is thereby used, whether or not there is one here
+            theirs["master"] = param  # so that a master copy here starts from the loaded values
         for entry, place in ours.items():
             if entry not in theirs and entry != "master":  # that is made again from the parameter
                 matched.missing.append(f"{name}/{entry}")
-            values = theirs.get(entry, theirs.get(FALLBACK_ENTRIES.get(entry, entry)))
+            values = theirs.get(entry)
+            if values is None and entry == "max_exp_avg_sq":
+                values = theirs["exp_avg_sq"]
+            elif values is None and entry == "average":
+                values = np.broadcast_to(not_begun(place.dtype), place.shape)
             if values is not None:
                 matched.writes.append(_converted(values, place, f"{entry} of {name!r}"))
         used = {*ours, *["master"] * (name in params)}
@@ -256,6 +285,7 @@ def prepare_load(
     saved, engine = source.saved, contents.engine
     check_origin(saved, contents, strict)
     try:
+        contents = contents.as_saved(saved) if options and strict else contents
         matched = (_match_exactly if strict else match_partly)(contents, source)
         counts = np.array(engine.target.read(engine.state.counts))
         counts[0] = whole_number(saved["steps"], "a step count")
@@ -268,11 +298,11 @@ def prepare_load(
         raise CheckpointError(f"the saved state cannot be used: {error}") from error
 
     def load() -> LoadResult:
+        if adopt:
+            adopt()
         for place, values in matched.writes:
             place.write(values)
         engine.target.write(engine.state.counts, counts)
-        if adopt:
-            adopt()
         return LoadResult(matched.missing, matched.unexpected, dict(source.extra))
 
     return load

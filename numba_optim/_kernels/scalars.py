@@ -41,6 +41,7 @@ class Group(Record):
 group_at = accessor(Group)
 # What changes a kernel's code. A feature that is off is compiled out.
 L2, CLIP, CONJUGATE, MODULUS, NESTEROV, STOCHASTIC, NO_EPS, STRIDED = (1 << b for b in range(8))
+RESTING = STRIDED << 1  # an element whose gradient is −0.0 takes no step, but its average does
 
 
 @jitable

@@ -20,7 +20,18 @@ from .._compiler.lanes import Lanes, cast, like, magnitude, where
 from .._compiler.memory import At, Format, VectorSpec, numberer
 from . import operands as op
 from . import storage
-from .scalars import CLIP, CONJUGATE, L2, MODULUS, NESTEROV, NO_EPS, STOCHASTIC, STRIDED, Scalars
+from .scalars import (
+    CLIP,
+    CONJUGATE,
+    L2,
+    MODULUS,
+    NESTEROV,
+    NO_EPS,
+    RESTING,
+    STOCHASTIC,
+    STRIDED,
+    Scalars,
+)
 from .table import Row, Table
 from .variant import Variant
 
@@ -111,7 +122,9 @@ def make_update(variant: Variant, spec: VectorSpec) -> Update:
     l2, clip, conjugate, stochastic, no_eps = variant.does(L2, CLIP, CONJUGATE, STOCHASTIC, NO_EPS)
     nesterov, modulus = variant.does(NESTEROV, MODULUS)
     amsgrad, master, has_low, has_high = variant.has(op.MAX_EXP_AVG_SQ, op.MASTER, op.LOW, op.HIGH)
-    has_max_abs, has_rate, has_frozen = variant.has(op.MAX_ABS, op.RATE, op.FROZEN)
+    has_max_abs, has_rate, has_mask = variant.has(op.MAX_ABS, op.RATE, op.FROZEN)
+    (has_resting,) = variant.does(RESTING)
+    has_frozen = has_mask or has_resting
     is_packed, has_average, has_half_out = variant.has(op.PACKED, op.AVERAGE, op.HALF_OUT)
     average_up = moments_of_modulus if modulus else moments
     real_gradient = is_complex and not variant.format(op.GRAD).complex
@@ -151,6 +164,12 @@ def make_update(variant: Variant, spec: VectorSpec) -> Update:
         else:
             g = read_g(at) * s.scale * s.rescale if clip else read_g(at) * s.scale
         old_p = read_p(at)
+        if has_resting:
+            given = read_g(at)
+            frozen = where(given == 0, like(given, 1) / given, 0) < 0
+            frozen = frozen | (read_frozen(at) > 0) if has_mask else frozen
+        elif has_mask:
+            frozen = read_frozen(at) > 0
         if is_packed:
             narrow_m, narrow_v = storage.unpack(read_packed(at))
             old_m, old_v = cast(narrow_m, real), cast(narrow_v, real)
@@ -195,7 +214,6 @@ def make_update(variant: Variant, spec: VectorSpec) -> Update:
         if has_high:
             p = clamp(p, p, read_high(at))
         if has_frozen:
-            frozen = read_frozen(at) > 0
             p, m, v = where(frozen, old_p, p), where(frozen, old_m, m), where(frozen, old_v, v)
             if amsgrad:
                 peak = where(frozen, old_peak, peak)
@@ -218,7 +236,8 @@ def make_update(variant: Variant, spec: VectorSpec) -> Update:
             write_v(at, v, noise_v)
         if has_average:
             average, gain = read_average(at), s.average_gain
-            write_average(at, where(gain == 1, p, average + (p - average) * gain), None)
+            begun = (average == average) & (like(p, gain) < 1)
+            write_average(at, where(begun, average + (p - average) * gain, p), None)
         if amsgrad:
             write_peak(at, peak, noise_v)
         if master:

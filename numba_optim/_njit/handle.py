@@ -102,7 +102,7 @@ class StepCall(Record):
     """One step's arguments and results."""
 
     count: int
-    gradients: int  # the address of so many addresses of packed descriptions, with 0 for None
+    gradients: int  # points to `count` words: each gradient's packed `Description`, or 0 for None
     unscales: int
     grad_scale: float
     found_inf: int  # negative if it is not given

@@ -1,6 +1,5 @@
 """The tensors of one parameter's `opt.state[p]`: making those that it lacks, and checking them."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,7 +7,7 @@ import numpy as np
 import torch
 
 from .._engine.live_view import MOMENTS
-from .._engine.state import ENTRIES, entry_dtypes
+from .._engine.state import ENTRIES, entry_dtypes, not_begun
 from .._inputs.arrays import Array, is_lazy_tensor, tensor_view, values_of
 from .._inputs.groups import GroupOptions
 from .._inputs.values import whole_number
@@ -73,8 +72,7 @@ def completed(
 
 def _new(param: torch.Tensor, entry: str, dtype: torch.dtype, late: bool) -> torch.Tensor:
     if entry == "average" and late:
-        not_begun = complex(math.nan, math.nan) if dtype.is_complex else math.nan
-        return torch.full_like(param, not_begun, dtype=dtype)
+        return torch.full_like(param, not_begun(numpy_dtype(param, entry)).item(), dtype=dtype)
     if entry in ("master", "average"):
         return torch.empty_like(param, dtype=dtype).copy_(param)
     return torch.zeros_like(param, dtype=dtype)

@@ -1,0 +1,333 @@
+"""The tensors in a torch optimizer's `state` are the state. Scripts run with torch's class too."""
+
+import copy
+import pickle
+import warnings
+
+import numpy as np
+import pytest
+from helpers import python
+
+from numba_optim import Adam, functional
+
+pytestmark = pytest.mark.peers
+
+
+@pytest.fixture(autouse=True)
+def _import_torch():
+    global torch, ours  # noqa: PLW0603
+    import torch
+
+    import numba_optim.torch as ours
+
+
+def parameter(*shape, dtype=None):
+    values = torch.randn(
+        shape, dtype=dtype or torch.float64, generator=torch.Generator().manual_seed(1)
+    )
+    return torch.nn.Parameter(values)
+
+
+def step(opt, times=1, only=None):
+    for _ in range(times):
+        for p in only or [p for group in opt.param_groups for p in group["params"]]:
+            p.grad = p.detach().cos() + 0.5
+        opt.step()
+
+
+def same_as_torch(script):
+    torch.testing.assert_close(script(ours), script(torch.optim), atol=1e-12, rtol=1e-12)
+
+
+def free(tensor):
+    tensor.untyped_storage().resize_(0)
+
+
+def free_and_restore(tensor):
+    values, size = tensor.detach().clone(), tensor.untyped_storage().nbytes()
+    free(tensor)
+    tensor.untyped_storage().resize_(size)
+    tensor.data.copy_(values)
+
+
+CHANGES = {
+    "shared": lambda t: t.share_memory_(),
+    "new memory": lambda t: setattr(t, "data", t.data * 2),
+    "transposed": lambda t: setattr(t, "data", t.data.t()),
+    "with gaps": lambda t: setattr(t, "data", torch.stack([t.data, t.data], -1)[..., 1]),
+    "freed and restored": free_and_restore,
+    "edited": lambda t: t.data.add_(1),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("entry", ["param", "exp_avg", "exp_avg_sq", "step"])
+def test_a_tensor_may_move(entry, change):
+    def script(module):
+        params = [parameter(3, 3), parameter(5)]
+        opt = module.AdamW(params, 0.1)
+        for _ in range(3):
+            step(opt, 2)
+            CHANGES[change](params[0] if entry == "param" else opt.state[params[0]][entry])
+        step(opt)
+        return params, opt.state_dict()["state"]
+
+    same_as_torch(script)
+
+
+def test_moving_makes_no_new_engine(monkeypatch):
+    opt = ours.Adam([p := parameter(3, 3)])
+    step(opt)
+    monkeypatch.setattr("numba_optim._torch.batch.Engine", None)
+    for change in CHANGES.values():
+        change(p)
+        opt.state[p] = {name: value.clone() for name, value in opt.state[p].items()}
+        step(opt)
+    assert opt.state[p]["step"] == 1 + len(CHANGES)
+
+
+def test_a_torch_without_dlpacks_c_interface(monkeypatch):
+    monkeypatch.setattr("numba_optim._torch.fingerprints._DESCRIBE", 0)
+    for change in CHANGES:
+        test_a_tensor_may_move("exp_avg", change)
+
+
+def test_other_processes_share_the_state():
+    done = python(
+        """
+        import torch, torch.multiprocessing, numba_optim.torch
+        context = torch.multiprocessing.get_context("fork")
+        for module in (numba_optim.torch, torch.optim):
+            p = torch.zeros(3).share_memory_()
+            opt, p.grad = module.Adam([p], 0.5), torch.ones(3)
+            opt.step()
+            context.SimpleQueue().put(opt.state_dict())
+            for _ in range(3):
+                (worker := context.Process(target=opt.step)).start()
+                worker.join()
+                opt.step()
+            saved = opt.state_dict()["state"][0]
+            print(f"{p[0]:.4f} {saved['step']:.0f} {saved['exp_avg'][0]:.4f}")
+        """
+    )
+    assert done.stdout == "-3.5000 7 0.5217\n" * 2
+
+
+def test_parameters_that_are_unused_empty_or_over_one_memory():
+    def script(module):
+        first, gone, empty, late = parameter(4), parameter(2), parameter(0, 3), parameter(4)
+        second = torch.nn.Parameter(first.data[1:])
+        lazy, meta = torch.nn.LazyLinear(2, bias=False), parameter(2).to("meta").detach()
+        used = [first, second, empty, late]
+        opt = module.AdamW([*used, gone, lazy.weight, meta.requires_grad_()], 0.1)
+        step(opt, 2, [*used, gone])
+        free(gone)
+        gone.grad, late.data = None, first.data
+        step(opt, 2, used)
+        lazy.double()(torch.ones(3).double())
+        lazy.weight.data.fill_(1)
+        step(opt, 2, [*used, lazy.weight])
+        return used, lazy.weight, opt.state_dict()["state"]
+
+    same_as_torch(script)
+
+
+def test_an_empty_tensor_in_the_plain_classes():
+    params = [torch.ones(0, 3), torch.ones(2)]
+    opt = Adam(params, lr=0.5)
+    for _ in range(2):
+        opt.step([torch.ones(0, 3), torch.ones(2)])
+    assert params[1].abs().max() < 1e-6
+
+
+def test_batches_share_one_norm_and_one_skip():
+    first = parameter(4)
+    params = [first, torch.nn.Parameter(first.data)]  # stepped apart, as on two devices
+    opt = ours.Adam(params, max_grad_norm=1.0, skip_nonfinite=True)
+    assert opt.last_step is None
+    params[0].grad, params[1].grad = first.new_full((4,), 3), first.new_full((4,), 4)
+    opt.step()
+    assert (opt.last_step.skipped, opt.last_step.grad_norm) == (False, 10)
+    assert [opt.state[p]["exp_avg"][0] for p in params] == pytest.approx([0.03, 0.04])
+    params[1].grad[0], before = torch.nan, first.clone()
+    opt.step()
+    assert opt.last_step.skipped
+    assert torch.equal(first, before)
+    assert [opt.state[p]["step"] for p in params] == [1, 1]
+
+
+def shrunk(size, offset=0):
+    tensor = torch.ones(offset + 4).double()[offset:]
+    tensor.untyped_storage().resize_(size)
+    return tensor
+
+
+DAMAGE = {
+    "freed": (lambda p, held: shrunk(0), "freed"),
+    "a view of freed memory": (lambda p, held: shrunk(0, 1000), "freed"),
+    "shrunk": (lambda p, held: shrunk(31), "too small"),
+    "the parameter, shifted": (lambda p, held: p.data.as_strided((4,), (1,), 1), "overlaps|share"),
+    "another entry": (lambda p, held: held["exp_avg_sq"], "overlaps|share"),
+}
+OF_STATE_ONLY = {
+    "misshapen": (lambda p, held: torch.ones(5), "has shape"),
+    "expanded": (lambda p, held: torch.ones(1).double().expand(4), "share memory"),
+    "complex": (lambda p, held: torch.ones(4) * 1j, "is complex"),
+    "absent": (lambda p, held: None, "lacks 'exp_avg'"),
+    "meta": (lambda p, held: torch.ones(4, device="meta"), "device meta"),
+}
+
+
+@pytest.mark.parametrize(
+    ("place", "damage"),
+    [*(("grad", name) for name in DAMAGE), *(("exp_avg", name) for name in DAMAGE | OF_STATE_ONLY)],
+)
+def test_bad_tensors_change_nothing(place, damage):
+    make, message = (DAMAGE | OF_STATE_ONLY)[damage]
+    sound, p, new = parameter(4), torch.nn.Parameter(parameter(5).data[:4]), parameter(4)
+    opt = ours.Adam([sound, new, p])
+    step(opt, 2, [sound, p])
+    before, held = copy.deepcopy([sound, new, p, opt.state_dict()["state"]]), dict(opt.state[p])
+    new.grad = torch.ones(4).double()
+    if place == "grad":
+        p.grad = make(p, held)
+    else:
+        opt.state[p][place] = make(p, held)
+    for _ in range(2):
+        with pytest.raises(
+            (ValueError, TypeError), match=f"parameter '2'.*({message})|{message}.*'2'"
+        ):
+            opt.step()
+    opt.state[p].update(held)
+    torch.testing.assert_close([sound, new, p, opt.state_dict()["state"]], before, atol=0, rtol=0)
+    step(opt)
+    assert [opt.state[each]["step"] for each in (sound, new, p)] == [3, 1, 3]
+
+
+def test_a_freed_gradient_in_the_plain_classes():
+    opt, arrays = Adam(np.zeros(4)), [np.zeros(4) for _ in range(3)]
+    for take in (opt.step, lambda grad: functional.adam_step(arrays[0], grad, *arrays[1:], 1)):
+        take(sound := torch.ones(4))
+        free(sound)  # which a step must not have forbidden
+        for grad in (sound, shrunk(0, 1000), shrunk(31)):
+            with pytest.raises(TypeError, match="storage has been freed"):
+                take(grad)
+
+
+def test_state_in_any_float_dtype_is_used_and_anything_else_is_converted():
+    opt = ours.Adam([p := parameter(2)], betas=(0.5, 0.5))
+    narrow = torch.ones(2, dtype=torch.bfloat16)
+    opt.state[p] = {"step": 3, "exp_avg": narrow, "exp_avg_sq": np.ones(2), "mine": "kept"}
+    p.grad = torch.zeros(2).double()
+    opt.step()
+    assert narrow.tolist() == opt.state[p]["exp_avg_sq"].tolist() == [0.5, 0.5]
+    assert (opt.state[p]["step"], opt.state[p]["mine"]) == (4, "kept")
+
+
+def test_a_moment_that_is_assigned_to_packed_state_is_used():
+    opt = ours.Adam([p := parameter(2, dtype=torch.float32)], 0.1, state_dtype="packed")
+    p.grad = torch.ones(2)
+    opt.step()
+    opt.state[p]["exp_avg"], before = torch.full((2,), -0.15), p.clone()
+    opt.step()
+    assert (p > before).all()
+    assert set(opt.state[p]) == {"step", "packed"}
+
+
+def test_hooks_saved_flags_and_a_rate_that_changes_in_place():
+    def script(module):
+        rate = np.array(0.1)
+        opt = module.Adam([p := parameter(3)], rate)
+        opt.register_state_dict_post_hook(lambda _, saved: {"wrapped": saved})
+        opt.register_load_state_dict_pre_hook(lambda _, saved: saved["wrapped"])
+        step(opt)
+        rate[...] = 0.5
+        step(opt)
+        saved = copy.deepcopy(opt.state_dict())
+        saved["wrapped"]["param_groups"][0].update(capturable=module is ours, lr=0.25)
+        opt.load_state_dict(saved)
+        step(opt)
+        return p
+
+    same_as_torch(script)
+
+
+def test_a_load_shares_no_memory_and_pickles_work():
+    opt, other = ours.Adam([p := parameter(3)]), ours.Adam([parameter(3)])
+    step(opt)
+    other.load_state_dict(opt.state_dict())
+    step(other)
+    step(revived := pickle.loads(pickle.dumps(opt)))
+    assert opt.state[p]["step"] == 1
+    torch.testing.assert_close(other.state_dict()["state"][0]["step"], torch.tensor(2.0))
+    assert revived.state_dict()["state"][0]["step"] == 2
+
+
+def test_the_first_step_may_be_compiled():
+    def script(module):
+        opt = module.AdamW([p := parameter(3)], 0.1)
+        p.grad = torch.ones(3).double()
+        plain = lambda: opt.step()  # noqa: E731, PLW0108
+        take = torch.compile(plain, backend="eager") if module is ours else plain
+        take(), take()
+        return p
+
+    same_as_torch(script)
+
+
+@pytest.mark.parametrize(
+    ("given", "rate", "warned"),
+    [({}, 0.01, 1), ({"lr_scale": 1.0}, 0.01, 0), ({"lr_scale": None}, 0.1, 0)],
+)
+def test_lr_scale_may_be_left_to_a_scheduler(given, rate, warned):
+    scaled, plain = torch.zeros(1), torch.zeros(1)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        opt = ours.Adam([{"params": scaled, "lr_scale": 0.1}, {"params": plain}], 1.0, **given)
+        opt.load_state_dict(opt.state_dict())
+        for group in opt.param_groups:  # as timm's schedulers do
+            group["lr"] = group["lr_scale"] if "lr_scale" in group else 1.0  # noqa: SIM401
+        step(opt)
+    assert [scaled.item(), plain.item()] == pytest.approx([-rate, -1])
+    assert ["lr_scale=None" in str(each.message) for each in caught] == [True] * warned
+
+
+def test_an_average_may_start_late():
+    p, idle = torch.zeros(2), torch.ones(1)
+    opt, p.grad = ours.Adam([p, idle], 1.0, (0, 0), 0), torch.ones(2)
+    seen = []
+    for decay in (None, 0.5, 0.5, 0.75, None, 0.5):
+        opt.param_groups[0]["average"] = decay
+        opt.step()
+        opt.load_state_dict(opt.state_dict())
+        seen.append(opt.averaged()[p][0].item())
+    assert seen == [-1, -2, -2.5, -2.875, -5, -6]
+    assert opt.averaged()[idle] == 1
+
+
+@pytest.mark.parametrize("dtype", ["float64", "complex128"])
+@pytest.mark.parametrize("name", ["Adam", "AdamW", "RAdam"])
+def test_torchs_own_configurations(name, dtype):
+    from torch.testing._internal import common_optimizers as theirs
+
+    (info,) = (each for each in theirs.optim_db if each.optim_cls.__name__ == name)
+    inputs = theirs._get_optim_inputs_including_global_cliquey_kwargs(
+        "cpu", torch.float64, info, skip=("differentiable",)
+    )
+    assert len(inputs) > 5
+    for each in inputs:
+        results = []
+        for module in (ours, torch.optim):
+            params = [
+                parameter(*shape, dtype=getattr(torch, dtype)) for shape in [(2, 3), (), (5,)]
+            ]
+            # torch has no fused step for complex numbers.
+            unfused = {"fused": False} if each.kwargs.get("fused") and dtype != "float64" else {}
+            opt = getattr(module, name)(params, **copy.deepcopy(each.kwargs) | unfused)
+            assert isinstance(opt, info.optim_cls)
+            step(opt, 8)
+            results.append((params, opt.state_dict()["state"]))
+        # Where lr or betas are float32 tensors, torch works out its factors in float32.
+        torch.testing.assert_close(
+            *results, atol=1e-7, rtol=1e-4 if "tensor" in repr(each.kwargs) else 0
+        )

@@ -110,7 +110,7 @@ class Stepper:
 
     def _step(self, state: TorchState, layouts: Layouts, replaced: TorchState) -> StepResult:
         if len(self._batches) == 1 and not self._meshes:
-            return self._batches[0].step(*self._bind(state, layouts, replaced))
+            return self._batches[0].step(self._bind(state, layouts, replaced)[0])
         names = "max_grad_norm", "max_group_norm", "skip_nonfinite"
         measures = any(options[name] for options in self._options for name in names)
         meshes = self._meshes if measures else []

@@ -126,7 +126,7 @@ class LearnedTypes(Record):
     count: int
     types: Annotated[list[int], ctypes.c_int64 * MOST_TYPES]
     protocols: Annotated[list[int], c_uint8 * MOST_TYPES]
-    details: Annotated[list[int], ctypes.c_int64 * MOST_TYPES]  # a format, or DLPack's function
+    details: Annotated[list[int], ctypes.c_int64 * MOST_TYPES]  # which depend on the protocol
     by_number: Annotated[list[int], c_uint8 * DTYPE_NUMBERS]
     by_character: Annotated[list[int], c_uint8 * 256]
     by_kind_and_size: Annotated[list[int], c_uint8 * (256 * 32)]
@@ -179,7 +179,8 @@ def learn_type(value: object) -> None:
         except (TypeError, ValueError, BufferError) as error:
             reraise_from_handler(error)
             return
-        _add_type(kind, BUFFER)
+        # JAX's arrays are immutable, so their memory lasts as long as they do.
+        _add_type(kind, BUFFER, kind.__module__.startswith("jaxlib"))
 
 
 def dlpack_function(kind: type) -> int:
@@ -229,10 +230,19 @@ def unpack_description(address: int, found: Description) -> Description:
 
 
 @jitable
-def _describe_buffer(value: int, found: Description, held: int) -> int:
+def _copy_axes(found: Description, ndim: int, shape: int, strides: int, unit: int) -> None:
+    """Their owner may free them. The strides are counted in units of so many bytes."""
+    found.ndim, found.shape, found.strides = ndim, found[1].here, found[1].here + 8 * ndim
+    for k in range(ndim):
+        words_at(found.shape)[k] = words_at(shape)[k]
+        words_at(found.strides)[k] = words_at(strides)[k] * unit
+
+
+@jitable
+def _describe_buffer(value: int, found: Description, held: int, lasts: int) -> int:
     buffer, learned = _new_buffer(), _types_at(_types_address())
     # The memory may be freed or moved once it is no longer exported, so hold a view of it.
-    view = py.hold(held, py.new_memoryview(value))
+    view = value if lasts else py.hold(held, py.new_memoryview(value))
     if view == 0 or py.get_buffer(view, buffer.here, STRIDES_AND_FORMAT) != 0:
         return reject_if_raised(_refusals())
     text, at = bytes_at(buffer.format), 0
@@ -243,7 +253,7 @@ def _describe_buffer(value: int, found: Description, held: int) -> int:
     plain = character != 0 and text[at + is_complex + 1] == 0 and (at == 0 or character != LONG)
     found.format = learned.by_character[character] | COMPLEX * is_complex if plain else 0
     found.address = buffer.address
-    found.ndim, found.shape, found.strides = buffer.ndim[0], buffer.shape, buffer.strides
+    _copy_axes(found, buffer.ndim[0], buffer.shape, buffer.strides, 1)
     py.release_buffer(buffer.here)
     return FINE
 
@@ -296,10 +306,7 @@ def _describe_tensor(value: int, function: int, found: Description, held: int) -
     ndim = tensor.ndim[0]
     if ndim > MOST_AXES or (ndim > 0 and tensor.strides == 0):
         return REJECTED
-    found.ndim, found.shape, found.strides = ndim, found[1].here, found[1].here + 8 * ndim
-    for k in range(ndim):  # the tensor may free its own, and counts its strides in elements
-        words_at(found.shape)[k] = words_at(tensor.shape)[k]
-        words_at(found.strides)[k] = words_at(tensor.strides)[k] * size
+    _copy_axes(found, ndim, tensor.shape, tensor.strides, size)
     # DLPack does not say that torch has put off a negation or a conjugation.
     lazy = _ask_number(value, _is_neg())
     lazy = ask_is_conj(value) if lazy == 0 and found.format & COMPLEX else lazy
@@ -315,7 +322,7 @@ def _describe_other(value: int, address: int, held: int) -> int:
             continue
         protocol, detail = learned.protocols[place], learned.details[place]
         if protocol == BUFFER:
-            return _describe_buffer(value, found, held)
+            return _describe_buffer(value, found, held, detail)
         if protocol == DLPACK:
             return _describe_tensor(value, detail, found, held)
         if protocol == ARRAY:

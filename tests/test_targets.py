@@ -239,3 +239,15 @@ def test_bindings_for_another_rocm_and_rival_packages(tmp_path):
         ("cannot import name 'driver'", "overwrite each other's files"),
     ]:
         assert advice in python(source, cause, cwd=tmp_path, check=False).stderr
+
+
+def test_a_norm_can_be_shared_between_engines(backend):
+    """As the torch classes do it: a skipped step measures, and the real one is given the sums."""
+    opt = backend.make(Adam, [np.zeros(1), np.zeros(1), np.zeros(2)], max_grad_norm=1.0)
+    engine, grads = opt._engine, [np.full(1, 3.0), None, np.full(2, 2.0)]
+    assert backend.step(opt, grads, found_inf=True).skipped
+    assert engine.target.row_squares(engine.plan).tolist() == [9, 0, 8]
+    with engine.plan.totals_given(100.0):
+        assert backend.step(opt, grads).grad_norm == 10
+    assert np.asarray(opt.state["0"]["exp_avg"]) == pytest.approx(0.03)
+    assert backend.step(opt, grads).grad_norm == pytest.approx(17**0.5)

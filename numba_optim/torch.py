@@ -3,6 +3,7 @@
 They take torch's arguments and give torch's results, and also take this package's options.
 """
 
+import functools
 import textwrap
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -18,7 +19,7 @@ from ._result import StepResult
 from ._torch import entries
 from ._torch.batch import NeedsNewBatches
 from ._torch.group_options import for_engine, for_saving, present_options
-from ._torch.stepper import Layouts, Stepper, has_values, members_of
+from ._torch.stepper import Stepper, has_values, members_of
 
 __all__ = ["Adam", "AdamW", "RAdam"]
 
@@ -40,9 +41,12 @@ class _Adapter(torch.optim.Optimizer):
         if ours.get("lr_scale", 1) is None:
             del ours["lr_scale"]
         parse(ours, self._rule.defaults, type(self).__name__)
-        self._layouts: Layouts = {}
         # Not the constructor of torch's own class, which refuses whole numbers in `betas`.
         torch.optim.Optimizer.__init__(self, params, {**defaults, **options})
+
+    @functools.cached_property
+    def _layouts(self) -> entries.Layouts:
+        return {}
 
     @property
     def _group_defaults(self) -> _Group:
@@ -93,13 +97,14 @@ class _Adapter(torch.optim.Optimizer):
             stepper = self._stepper
             if stepper is None or not stepper.follow(self.param_groups):
                 stepper = self._new_stepper()
+            own = stepper.own_gradients()
             try:
-                self.last_step = stepper.step(self.state, self._layouts)
+                self.last_step = stepper.step(self.state, self._layouts, own)
             except NeedsNewBatches:
                 pass
             else:
                 return
-            self.last_step = self._new_stepper().step(self.state, self._layouts)
+            self.last_step = self._new_stepper().step(self.state, self._layouts, own)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update the parameters from their `.grad`. Returns what `closure` does.
@@ -139,10 +144,11 @@ class _Adapter(torch.optim.Optimizer):
         def hold_back(_: object, given: _Group) -> _Group:
             """Or torch would round a 16-bit parameter's float32 state to 16 bits."""
             seen.append(given)
+            keys = {key for group in given["param_groups"] for key in group["params"]}
             others = {
                 key: {name: value for name, value in held.items() if name not in entries.OURS}
                 for key, held in given["state"].items()
-                if isinstance(held, dict)
+                if key in keys
             }
             return {**given, "state": {**given["state"], **others}}
 
@@ -167,13 +173,27 @@ class _Adapter(torch.optim.Optimizer):
             if held and has_values(param):
                 label = f"parameter '{number}'"
                 wanted = entries.wanted_dtypes(param, options[group], label)
-                held, self._layouts[id(param)] = entries.copied(param, held, wanted, label), wanted
+                held, self._layouts[param] = entries.copied(param, held, wanted, label), wanted
             if held:
                 self.state[param].update(held)
+        for group in saved["param_groups"]:
+            states = [saved["state"][key] for key in group["params"] if saved["state"].get(key)]
+            if (
+                group.get("average") is not None
+                and states
+                and not any("average" in s for s in states)
+            ):
+                warn(
+                    "the saved options have an average and the state has none, so it starts anew; "
+                    "torch.distributed.checkpoint loads it only if averaging is already on"
+                )
+
+    def __getstate__(self) -> _Group:
+        return {**super().__getstate__(), "_layouts": dict(self._layouts)}
 
     def __setstate__(self, state: _Group) -> None:
         torch.optim.Optimizer.__setstate__(self, state)
-        self._stepper, self._layouts = None, {}
+        self._stepper, self._layouts = None, state.get("_layouts", {})
         for group in self.param_groups:  # one that torch has saved lacks this package's options
             group.update(self.defaults | group)
         self._settle_lr_scale()

@@ -82,7 +82,7 @@ def write(folder):
     opt, param = torch_run(range(SAVED_AT))
     torch.save({"state": opt.state_dict(), "start": param}, folder / "torch.pt")
     kept = {"pickle": torch_resume(range(SAVED_AT)), "resumed": torch_resume(range(RESUMED_TO))}
-    (folder / "torch.pickle").write_bytes(pickle.dumps(kept, 4))
+    torch.save(kept, folder / "torch_pickle.pt")
 
 
 if __name__ == "__main__":

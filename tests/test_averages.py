@@ -71,6 +71,7 @@ PARTS = [
     lambda values: Patch(np.s_[1:3, ::-2], values[:2, :2]),
     lambda values: SparseRows([0], -0.0 * abs(values[:1])),  # which is a step like any other
     lambda values: values,
+    lambda values: Patch(np.s_[:, None], values[:, None]),
     lambda values: SparseRows([], values[:0]),
 ]
 

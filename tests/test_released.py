@@ -101,7 +101,7 @@ def test_a_torch_class_resumes():
 def test_a_pickled_torch_class_resumes():
     import torch
 
-    kept = pickle.loads((ADDITIONS / "torch.pickle").read_bytes())
+    kept = torch.load(ADDITIONS / "torch_pickle.pt", weights_only=False)
     opt = additions.torch_resume(range(released.SAVED_AT, released.RESUMED_TO), kept["pickle"])
     ours, theirs = (
         [each.state_dict()["state"], list(each.state)] for each in (opt, kept["resumed"])

@@ -292,6 +292,28 @@ def test_lr_scale_may_be_left_to_a_scheduler(given, rate, warned):
     assert ["lr_scale=None" in str(each.message) for each in caught] == [True] * warned
 
 
+def test_an_average_that_is_switched_off_goes_from_idle_parameters_too():
+    opt = ours.Adam([p := torch.zeros(1), idle := torch.zeros(1)], 1.0, (0, 0), 0, average=0.5)
+    step(opt, 3)
+    opt.param_groups[0]["average"], idle.grad = None, None
+    step(opt, only=[p])
+    opt.param_groups[0]["average"] = 0.5
+    assert opt.averaged()[idle] == idle
+    with pytest.warns(UserWarning, match="starts anew"):
+        opt.load_state_dict(opt.state_dict())
+
+
+def test_the_state_follows_a_new_dtype_after_a_copy_and_a_refusal():
+    step(opt := ours.Adam([torch.ones(4), parameter(4)]))
+    p, other = (opt := copy.deepcopy(opt)).param_groups[0]["params"]
+    p.data, p.grad = p.data.double(), None
+    p.grad, other.grad = torch.ones(4).double(), shrunk(0)
+    with pytest.raises(TypeError, match="freed"):
+        opt.step()
+    step(opt)
+    assert opt.state[p]["exp_avg"].dtype == torch.float64
+
+
 def test_an_average_may_start_late():
     p, idle = torch.zeros(2), torch.ones(1)
     opt, p.grad = ours.Adam([p, idle], 1.0, (0, 0), 0), torch.ones(2)

@@ -102,6 +102,10 @@ def case_replicated_parameters_and_partial_gradients(mesh):
     opt.step()
     assert opt.last_step.grad_norm == pytest.approx(2 * mesh.size())
     assert_alike([opt.state[p]["exp_avg"]], [torch.full((4,), 0.1 * mesh.size())])
+    if first := dist.get_rank() == 0:
+        opt.state[p]["exp_avg"].to_local().untyped_storage().resize_(0)
+    with pytest.raises((ValueError, RuntimeError), match="freed" if first else "another rank"):
+        opt.step()
 
 
 def with_everything(net):

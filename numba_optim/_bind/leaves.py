@@ -386,7 +386,7 @@ def _undescribed(leaf: object) -> object:
 
 def filled_out(gradient: Gradient, param: View, download: Download) -> Gradient:
     """Sparse rows or a patch as a whole array, in which −0.0 marks the elements that rest."""
-    values, part = on_host(gradient.values, download), gradient.part
+    values, part = on_host(gradient.values, download).reshape(gradient.values.shape), gradient.part
     dtype = np.promote_types(*map(formats.compute_dtype, (values.dtype, param.dtype)))
     strides = dense_strides(param.shape, dtype.itemsize, like=param.strides)
     whole = np.ndarray(param.shape, dtype, strides=strides)

@@ -72,13 +72,10 @@ class Plan:
         finally:
             table.totals, table.totals_given = own, False
 
-    def move(self, slot: int, operand: int | None, address: int) -> None:
-        """Follow an operand, or with None the step count, to other memory of the same layout."""
+    def move(self, slot: int, operand: int, address: int) -> None:
+        """Follow an operand to other memory of the same layout."""
         self.table.version += 1
-        if operand is None:
-            self._rows[slot].count = address
-        else:
-            self._rows[slot].addresses[operand] = address
+        self._rows[slot].addresses[operand] = address
 
     def place(
         self, slot: int, group: int, key: int, operands: Mapping[int, View], count: View

@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,10 +21,9 @@ from .._kernels.operands import PARAM
 from .._kernels.scalars import Rule
 from .._result import StepResult
 from . import entries, shards
-from .entries import Entries
+from .entries import TorchState
 from .fingerprints import ADDRESS, LAYOUT, fingerprints
 
-TorchState = MutableMapping[torch.Tensor, Entries]
 COUNT = np.dtype(np.int64)
 
 
@@ -204,13 +203,14 @@ class Batch:
         """False if the tensor needs the full checks."""
         slot, name = rows.places[index]
         view = rows.view(slot, name)
-        if not address or (address - view.address) % view.dtype.itemsize or tensor.is_neg():
+        aligned = address and (address - view.address) % view.dtype.itemsize == 0
+        if name == "step" or not aligned or tensor.is_neg():
             return False
         room = tensor.untyped_storage().nbytes() - tensor.storage_offset() * view.dtype.itemsize
         if room < rows.sizes[index]:
             return False
         self._keep(slot, name, View(address, *view[1:]))
-        self.engine.plan.move(slot, PARAM if name == "param" else ENTRIES.get(name), address)
+        self.engine.plan.move(slot, PARAM if name == "param" else ENTRIES[name], address)
         return True
 
     def _keep(self, slot: int, name: str, view: View) -> None:

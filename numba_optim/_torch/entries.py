@@ -1,6 +1,6 @@
 """The tensors of one parameter's `opt.state[p]`: making those that it lacks, and checking them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,8 @@ from .._kernels.storage import decode_packed, encode_packed
 from .shards import local, sharded_like
 
 Entries = dict[str, Any]
+TorchState = MutableMapping[torch.Tensor, Entries]
+Layouts = dict[torch.Tensor, dict[str, torch.dtype]]  # the entries that a parameter last called for
 OURS = frozenset({"step", *ENTRIES})  # any other key is someone else's, and is left alone
 FLOATS = torch.float64, torch.float32, torch.float16, torch.bfloat16
 COMPLEX, COUNTS = (torch.complex128, torch.complex64), (torch.int64, *FLOATS[:2])
@@ -70,6 +72,37 @@ def completed(
     return result
 
 
+class StateEdit:
+    """The changes to `opt.state` that come before a step, and that go if it is refused."""
+
+    def __init__(self, state: TorchState, layouts: Layouts) -> None:
+        self.state, self._layouts = state, layouts
+        self.new_layouts: Layouts = {}
+        self._before: TorchState = {}
+
+    def replace(self, param: torch.Tensor, entries: Entries) -> None:
+        """The dict itself stays, since others may hold it."""
+        held = self.state.setdefault(param, {})
+        self._before.setdefault(param, dict(held))
+        held.update(entries)
+        for entry in held.keys() - entries.keys():
+            del held[entry]
+
+    def complete(self, param: torch.Tensor, options: GroupOptions, label: str) -> None:
+        """A state is converted only if its parameter's dtype, or an option, has changed."""
+        wanted, held = wanted_dtypes(param, options, label), self.state.get(param, {})
+        before, self.new_layouts[param] = self._layouts.get(param, wanted), wanted
+        recast = any(before.get(entry, dtype) != dtype for entry, dtype in wanted.items())
+        others = {key: value for key, value in held.items() if key not in OURS}
+        self.replace(param, {**completed(param, held, wanted, label, recast), **others})
+
+    def undo(self) -> None:
+        for param, entries in list(self._before.items()):
+            self.replace(param, entries)
+            if not entries:
+                del self.state[param]
+
+
 def _new(param: torch.Tensor, entry: str, dtype: torch.dtype, late: bool) -> torch.Tensor:
     if entry == "average" and late:
         return torch.full_like(param, not_begun(numpy_dtype(param, entry)).item(), dtype=dtype)
@@ -86,7 +119,8 @@ def _count(param: torch.Tensor, value: Any, label: str) -> torch.Tensor:
     number = whole_number(local(value).item() if is_tensor and value.numel() == 1 else value, what)
     if is_tensor and value.dtype in COUNTS and value.device == param.device:
         return value  # type: ignore[no-any-return]
-    return torch.tensor(float(number), dtype=torch.float32, device=param.device)
+    dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
+    return torch.tensor(float(number), dtype=dtype, device=param.device)
 
 
 def _checked(param: torch.Tensor, entry: str, value: Any, label: str) -> torch.Tensor:

@@ -15,11 +15,12 @@ from .._inputs.options import SETTINGS, STRUCTURAL
 from .._kernels.scalars import Rule
 from .._result import StepResult
 from . import entries, shards
-from .batch import Batch, Member, NeedsNewBatches, TorchState, intersect
+from .batch import Batch, Member, NeedsNewBatches, intersect
+from .entries import Layouts, StateEdit, TorchState
 from .group_options import present_options
 
 gradient_of = operator.attrgetter("grad")
-Layouts = dict[int, dict[str, torch.dtype]]  # by a parameter's id: the entries that it last had
+Shards = dict[int, torch.Tensor]  # by `Member.number`
 
 
 def members_of(groups: Sequence[dict[str, Any]]) -> list[Member]:
@@ -72,6 +73,12 @@ class Stepper:
                 members.append(member)
             else:
                 self._idle.append(param)
+        self._members, self._has_shards = members, any(shards.is_sharded(m.param) for m in members)
+        # An average that has been switched off must not come back with the option.
+        pairs = zip(self._lists, self._options, strict=True)
+        self._unaveraged = [
+            p for each, options in pairs if options["average"] is None for p in each
+        ]
         self._batches = [Batch(rule, each, self._options, target) for each in _split(members)]
         self._meshes = shards.meshes_of(param for params in self._lists for param in params)
 
@@ -94,30 +101,47 @@ class Stepper:
                     known[name] = value
         return True
 
-    def step(self, state: TorchState, layouts: Layouts) -> StepResult:
-        """Step every batch, or raise and leave `state` as it was."""
-        replaced: TorchState = {}
+    def own_gradients(self) -> Shards:
+        """This rank's part of each DTensor's gradient.
+
+        Under tensor parallelism that may take a collective, so it comes before whatever could fail
+        on one rank alone, and only once in a step.
+        """
+        found = {}
+        for param, number, _ in self._members if self._has_shards else ():
+            if param.grad is not None:
+                what = f"the gradient of parameter '{number}'"
+                found[number] = shards.local(shards.sharded_like(param, param.grad, what))
+        return found
+
+    def step(self, state: TorchState, layouts: Layouts, own: Shards) -> StepResult:
+        """Step every batch, or raise and leave `state` and `layouts` as they were."""
+        edit = StateEdit(state, layouts)
         with self._lock:
             try:
-                return self._step(state, layouts, replaced)
+                for param in self._unaveraged:
+                    if "average" in state.get(param, ()):
+                        edit.replace(
+                            param, {k: v for k, v in state[param].items() if k != "average"}
+                        )
+                result = self._step(edit, own)
             except (NeedsNewBatches, ValueError, TypeError, RuntimeError, MemoryError):
-                for param, before in replaced.items():
-                    state[param].clear()
-                    state[param].update(before)
-                    if not before:
-                        del state[param]
+                edit.undo()
                 raise
+            layouts.update(edit.new_layouts)
+            self._unaveraged = []
+            return result
 
-    def _step(self, state: TorchState, layouts: Layouts, replaced: TorchState) -> StepResult:
+    def _step(self, edit: StateEdit, own: Shards) -> StepResult:
         if len(self._batches) == 1 and not self._meshes:
-            return self._batches[0].step(self._bind(state, layouts, replaced)[0])
+            return self._batches[0].step(self._bind(self._batches[0], edit, own))
         names = "max_grad_norm", "max_group_norm", "skip_nonfinite"
         measures = any(options[name] for options in self._options for name in names)
         meshes = self._meshes if measures else []
         # For plain tensors and for each mesh: the engines' groups, and then a count of errors.
         sums = np.zeros((1 + len(meshes), 1 + len(self._options) + 1))
         try:
-            pairs = list(zip(self._batches, self._bind(state, layouts, replaced), strict=True))
+            pairs = [(batch, self._bind(batch, edit, own)) for batch in self._batches]
             for batch, grads in pairs if measures or len(pairs) > 1 else ():
                 batch.step(grads, skip=True)  # which checks, compiles and measures
                 if measures:
@@ -134,40 +158,21 @@ class Stepper:
                 result = batch.step(grads)
         return result
 
-    def _bind(self, state: TorchState, layouts: Layouts, replaced: TorchState) -> list[list[Any]]:
-        """Bind the tensors of each parameter that has a gradient. Returns each batch's gradients.
-
-        `replaced` receives the earlier entries of the states that have had to be completed.
-        """
-        gradients = []
-        for batch in self._batches:
-            grads = list(map(gradient_of, batch.params))
-            batch.follow(state)
-            if slots := batch.unbound(grads):
-                for slot in slots:
-                    batch.check_parameter(slot)
-                    self._complete(batch, slot, state, layouts, replaced)
-                batch.bind(state, slots)
-            if batch.sharded:
-                grads = list(map(_own_gradient, batch.members, grads))
-            gradients.append(grads)
-        return gradients
-
     @staticmethod
-    def _complete(
-        batch: Batch, slot: int, state: TorchState, layouts: Layouts, replaced: TorchState
-    ) -> None:
-        param, label = batch.params[slot], batch.engine.parameters.labels[slot]
-        options = batch.engine.groups.options[1 + batch.members[slot].group]
-        wanted, held = entries.wanted_dtypes(param, options, label), state.get(param, {})
-        before = layouts.get(id(param), wanted)
-        recast = any(before.get(entry, dtype) != dtype for entry, dtype in wanted.items())
-        made = entries.completed(param, held, wanted, label, recast)
-        replaced.setdefault(param, dict(held))
-        state.setdefault(param, {}).update(made)
-        for entry in entries.OURS - made.keys():
-            state[param].pop(entry, None)
-        layouts[id(param)] = wanted
+    def _bind(batch: Batch, edit: StateEdit, own: Shards) -> list[Any]:
+        """Bind the tensors of each parameter that has a gradient. Returns the gradients."""
+        if own:
+            grads = [own.get(member.number) for member in batch.members]
+        else:
+            grads = list(map(gradient_of, batch.params))
+        batch.follow(edit.state)
+        if slots := batch.unbound(grads):
+            for slot in slots:
+                batch.check_parameter(slot)
+                options = batch.engine.groups.options[1 + batch.members[slot].group]
+                edit.complete(batch.params[slot], options, batch.engine.parameters.labels[slot])
+            batch.bind(edit.state, slots)
+        return grads
 
     def _add_squares(self, batch: Batch, sums: Array) -> None:
         squares = batch.engine.target.row_squares(batch.engine.plan).tolist()
@@ -177,9 +182,3 @@ class Stepper:
             elif own != 0:
                 mesh = 1 + self._meshes.index(param.device_mesh)  # type: ignore[attr-defined]
                 sums[mesh, 1 + group] += own / shards.replicas(param)
-
-
-def _own_gradient(member: Member, grad: Any) -> Any:
-    """Under tensor parallelism it may be placed otherwise than its parameter, or be partial."""
-    what = f"the gradient of parameter '{member.number}'"
-    return grad if grad is None else shards.local(shards.sharded_like(member.param, grad, what))

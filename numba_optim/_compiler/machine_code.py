@@ -48,9 +48,13 @@ def processor() -> tuple[str, str]:
     return name or llvm.get_host_cpu_name(), features
 
 
+def has_feature(name: str) -> bool:
+    return f"+{name}" in processor()[1].split(",")
+
+
 def has_float16() -> bool:
     """Whether the processor converts float16. If not, LLVM would call a helper that is absent."""
-    return "+f16c" in processor()[1].split(",") or platform.machine() in ("arm64", "aarch64")
+    return has_feature("f16c") or platform.machine() in ("arm64", "aarch64")
 
 
 @contextlib.contextmanager

@@ -51,10 +51,21 @@ class VectorSpec(NamedTuple):
     masked: bool  # whether `At.inside` may be less than `elements`
     aligned: bool  # whether an access is aligned to its size, up to 16 bytes
     native_float16: bool
+    # Whether the lanes hold the even elements and then the odd ones. Each 32 bits of a bfloat16
+    # array hold one of each, so they become float32 without moving between lanes. It is only for
+    # real parameters, and for kernels that store nothing but bfloat16.
+    evens_first: bool = False
 
     @property
     def width(self) -> int:
         return self.elements * self.parts
+
+    @property
+    def order(self) -> list[int]:
+        """The element in each lane."""
+        if self.evens_first:
+            return [*range(0, self.elements, 2), *range(1, self.elements, 2)]
+        return [k // self.parts for k in range(self.width)]
 
 
 Read = Callable[[At], Lanes]
@@ -104,11 +115,27 @@ class _Access:
             return splat(builder, single, vector.count)
         if not self.spec.masked:
             return self.swap_bytes(builder.load(self.place, align=self.alignment))
-        inside = splat(builder, builder.trunc(self.inside, I32), vector.count)
+        inside = builder.trunc(self.inside, I32)
+        if self.stored.item_size == 2:
+            return self.swap_bytes(self._load_in_pairs(inside))
         elements = _counting(self.spec.elements, 1 + self.stored.complex)
+        return self.swap_bytes(self._load_masked(vector, elements, inside))
+
+    def _load_masked(self, vector: ir.VectorType, elements: Value, inside: Value) -> Value:
+        wanted = self.builder.icmp_signed("<", elements, splat(self.builder, inside, vector.count))
         name = f"llvm.masked.load.{llvm_suffix(vector)}.p0"
-        arguments = self.place, I32(1), builder.icmp_signed("<", elements, inside), vector(None)
-        return self.swap_bytes(call_llvm(builder, name, vector, *arguments))
+        return call_llvm(self.builder, name, vector, self.place, I32(1), wanted, vector(None))
+
+    def _load_in_pairs(self, inside: Value) -> Value:
+        """AVX2 can mask only 32 bits at a time, so an element left over is loaded by itself."""
+        builder, count, short = self.builder, self.vector.count, self.vector.element
+        starts, paired = integers(range(0, count, 2)), builder.and_(inside, I32(-2))
+        pairs = builder.bitcast(self._load_masked(starts.type, starts, paired), self.vector)
+        end = builder.add(self.offset, builder.mul(self.inside, WORD(2)))
+        last = builder.load(pointer(builder, self.base, short, builder.sub(end, WORD(2))), align=1)
+        left_over = builder.select(builder.icmp_signed("<", paired, inside), last, short(0))
+        is_next = builder.icmp_signed("==", _counting(count), splat(builder, paired, count))
+        return builder.select(is_next, splat(builder, left_over, count), pairs)
 
     def store(self, value: Value) -> None:
         builder, value = self.builder, self.swap_bytes(value)
@@ -129,14 +156,46 @@ class _Access:
             count //= 2
 
 
+def _widen_bfloat16(builder: Builder, value: Value, spec: VectorSpec) -> Value:
+    """Emit 32-bit lanes with the values in their upper halves, and anything in the lower ones."""
+    count = value.type.count
+    if not spec.evens_first:
+        wide = builder.zext(value, ir.VectorType(I32, count))
+        return builder.shl(wide, integers([16] * count))
+    odds = builder.bitcast(value, ir.VectorType(I32, count // 2))
+    evens = builder.shl(odds, integers([16] * (count // 2)))
+    return builder.shuffle_vector(evens, odds, _counting(count))
+
+
+def _narrow_bfloat16(builder: Builder, value: Value, spec: VectorSpec) -> Value:
+    """Emit the upper halves of 32-bit lanes, in the order of memory."""
+    count = value.type.count
+    shorts = ir.VectorType(ir.IntType(16), count)
+    if not spec.evens_first:
+        return builder.trunc(builder.lshr(value, integers([16] * count)), shorts)
+    halves = range(count // 2), range(count // 2, count)
+    evens, odds = (builder.shuffle_vector(value, value, integers(half)) for half in halves)
+    evens = builder.lshr(evens, integers([16] * (count // 2)))
+    alternating = integers(k + count * (k % 2) for k in range(count))
+    return builder.shuffle_vector(*(builder.bitcast(x, shorts) for x in (evens, odds)), alternating)
+
+
 @functools.cache
 def loader(operand: int, stored: Format, dtype: Type, spec: VectorSpec) -> Read:
-    """Lanes outside the array are zero. A real beside a complex parameter fills both lanes."""
+    """Lanes outside the array are zero. A real beside a complex parameter fills both lanes.
+
+    bfloat16 comes in the upper halves of uint32 lanes, which is also where `storer` expects it.
+    """
     found = _stored_lanes(stored, spec)
 
     def load(site: CallSite, at: Value) -> Value:
         value = _Access(site.builder, at, operand, stored, spec).load()
-        value = convert(site.builder, value, found, Lanes(dtype, found.width))
+        if stored.name == "bfloat16":
+            value = _widen_bfloat16(site.builder, value, spec)
+        else:
+            value = convert(site.builder, value, found, Lanes(dtype, found.width))
+            if spec.evens_first:
+                value = site.builder.shuffle_vector(value, value, integers(spec.order))
         if found.width == spec.width:
             return value
         return site.builder.shuffle_vector(value, value, _counting(found.width, 2))
@@ -147,7 +206,10 @@ def loader(operand: int, stored: Format, dtype: Type, spec: VectorSpec) -> Read:
 @functools.cache
 def storer(operand: int, stored: Format, spec: VectorSpec) -> Write:
     def store(site: CallSite, at: Value, value: Value, unused_noise: Value) -> None:
-        value = convert(site.builder, value, site.kinds[1], _stored_lanes(stored, spec))
+        if stored.name == "bfloat16":
+            value = _narrow_bfloat16(site.builder, value, spec)
+        else:
+            value = convert(site.builder, value, site.kinds[1], _stored_lanes(stored, spec))
         _Access(site.builder, at, operand, stored, spec).store(value)
 
     return intrinsic(types.void)(store)
@@ -162,7 +224,7 @@ def numberer(operand: int, spec: VectorSpec) -> Read:
         base, first = _part(builder, at, "addresses", operand), _part(builder, at, "first")
         number = builder.add(builder.lshr(base, WORD(2)), first)
         start = splat(builder, builder.trunc(number, I32), spec.width)
-        return builder.add(start, _counting(spec.elements, spec.parts))
+        return builder.add(start, integers(spec.order))
 
     return intrinsic(Lanes(types.uint32, spec.width))(numbers)
 

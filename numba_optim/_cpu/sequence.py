@@ -33,11 +33,20 @@ Kernel = Callable[[int, int, int, int, int, int], int]
 
 
 def spec_for(variant: Variant) -> VectorSpec:
+    """A norm's last bits depend on the lanes, so a variant for measuring gets the same anywhere."""
     parts, half = variant.parts, machine_code.has_float16()
-    # Packing is a long chain of operations that wait for each other, so more run side by side.
-    bits = 2 * VECTOR_BITS if variant.formats[PACKED] else VECTOR_BITS
+    arrays = (stored for k, stored in enumerate(variant.formats) if stored and k != NUMBER)
+    only_bfloat16 = all(stored.name == "bfloat16" or stored.uniform for stored in arrays)
+    # NEON widens and narrows in one instruction, so it gains nothing from another order.
+    evens_first = only_bfloat16 and machine_code.has_feature("avx2")
+    # Packing and rounding are long chains of operations that wait for each other, so more run side
+    # by side. But beside the noise for stochastic rounding, AVX2 has too few registers for that.
+    has_room = machine_code.has_feature("avx512f") or not variant.formats[NUMBER]
+    bits = 2 * VECTOR_BITS if variant.formats[PACKED] or (evens_first and has_room) else VECTOR_BITS
     elements = bits // variant.real.bitwidth // parts
-    return VectorSpec(elements, parts, masked=True, aligned=False, native_float16=half)
+    return VectorSpec(
+        elements, parts, masked=True, aligned=False, native_float16=half, evens_first=evens_first
+    )
 
 
 def update_source(variant: Variant) -> Kernel:

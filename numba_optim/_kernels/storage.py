@@ -1,6 +1,7 @@
 """The storage formats: reading and writing each as lanes of the type that is computed in.
 
-The bits of a 16-bit format are held in uint32 lanes.
+The bits of a 16-bit format are held in uint32 lanes. Those of float16 are in the lower half. Those
+of bfloat16 are in the upper half, as in a float32, and the lower half is ignored.
 """
 
 import functools
@@ -13,11 +14,12 @@ from numpy.typing import NDArray
 
 from .._compiler import lanes
 from .._compiler.jit import Type, jitable, specialised
-from .._compiler.lanes import Lanes, magnitude, reinterpret, sqrt, where
+from .._compiler.lanes import Lanes, like, magnitude, reinterpret, sqrt, where
 from .._compiler.memory import At, Format, Read, VectorSpec, Write, loader, storer
 
 SIGN = 0x8000_0000
 INFINITY = 0x7F80_0000
+NAN = 0x7FC0_0000
 SMALLEST_HALF = 2.0**-14  # the smallest normal float16
 LARGEST_HALF = 65504.0
 REBIAS = (127 - 15) << 23  # between the exponents of float32 and float16
@@ -25,20 +27,20 @@ REBIAS = (127 - 15) << 23  # between the exponents of float32 and float16
 
 @jitable
 def decode_bfloat16(bits: Lanes) -> Lanes:
-    return reinterpret(bits << 16, float32)
+    return reinterpret(bits & 0xFFFF_0000, float32)
 
 
 @jitable
 def encode_bfloat16(x: Lanes) -> Lanes:
     """Round to nearest, ties to even."""
     bits = reinterpret(x, uint32)
-    return where(x == x, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FC0)
+    return where(x == x, bits + 0x7FFF + ((bits >> 16) & 1), NAN)
 
 
 @jitable
 def dither_bfloat16(x: Lanes, noise: Lanes) -> Lanes:
     """Encode, rounding up with a chance equal to the fraction that is cut off."""
-    return where(x == x, (reinterpret(x, uint32) + (noise & 0xFFFF)) >> 16, 0x7FC0)
+    return where(x == x, reinterpret(x, uint32) + (noise & 0xFFFF), NAN)
 
 
 @jitable
@@ -129,18 +131,25 @@ def make_read(operand: int, stored: Format, real: Type, spec: VectorSpec) -> Rea
 
 
 @functools.cache
-def make_write(operand: int, stored: Format, real: Type, spec: VectorSpec, dither: bool) -> Write:
-    """Make `write(at, x, noise)`. With `dither` it rounds to 16 bits at random, using the noise."""
+def make_write(
+    operand: int, stored: Format, real: Type, spec: VectorSpec, dither: bool, exact: bool
+) -> Write:
+    """Make `write(at, x, noise)`. With `dither` it rounds to 16 bits at random, using the noise.
+
+    `exact` promises that x has been through the format's codec, and so needs no rounding.
+    """
     store = storer(operand, stored, spec)
     if stored.name not in HALVES:
         return store
     _, encode = codec(stored.name, spec)
     from_double, bfloat16 = real == float64, stored.name == "bfloat16"
 
-    @specialised(operand, stored, real, spec, dither)
+    @specialised(operand, stored, real, spec, dither, exact)
     def write(at: At, x: Lanes, noise: Lanes) -> None:
         single = round_to_odd(x) if from_double else lanes.cast(x, float32)
-        if not dither:
+        if exact and bfloat16:
+            bits = reinterpret(single, uint32)
+        elif not dither:
             bits = encode(single)
         elif bfloat16:
             bits = dither_bfloat16(single, noise)
@@ -159,17 +168,13 @@ ROOT_SHIFT, RATIO_SHIFT = 23 - 2, 23 - 3  # they keep 2 and 3 of float32's 23 ma
 ROOT_ZERO, RATIO_ZERO = (127 - 70) << 23, (127 - 3) << 23  # the offsets' bits
 LARGEST_ROOT, LARGEST_RATIO = 1.75 * 2.0**57, 29.875
 RATIO_BITS, RATIO_SIZE, RATIO_SIGN = 7, 63, 64
-
-
-@jitable
-def _root(code: Lanes) -> Lanes:
-    return reinterpret((code << ROOT_SHIFT) + ROOT_ZERO, float32) - ROOT_OFFSET
+BOTH_ZEROS = (ROOT_ZERO >> ROOT_SHIFT << RATIO_BITS) + (RATIO_ZERO >> RATIO_SHIFT)
 
 
 @jitable
 def unpack(bits: Lanes) -> tuple[Lanes, Lanes]:
     """m and v, in float32."""
-    root = _root(bits >> RATIO_BITS)
+    root = reinterpret((bits >> RATIO_BITS << ROOT_SHIFT) + ROOT_ZERO, float32) - ROOT_OFFSET
     size = reinterpret(((bits & RATIO_SIZE) << RATIO_SHIFT) + RATIO_ZERO, float32) - RATIO_OFFSET
     m = reinterpret(reinterpret(size * root, uint32) | ((bits & RATIO_SIGN) << 25), float32)
     return m, root * root
@@ -180,12 +185,14 @@ def pack(m: Lanes, v: Lanes, noise: Lanes) -> Lanes:
     """Round both at random, without bias."""
     root = sqrt(v)
     lifted = reinterpret(where(root < LARGEST_ROOT, root, LARGEST_ROOT) + ROOT_OFFSET, uint32)
-    code = (lifted - ROOT_ZERO + ((noise * 0x9E37_79B1) >> 32 - ROOT_SHIFT)) >> ROOT_SHIFT
-    ratio = magnitude(m) / _root(code)
-    ratio = where(code == 0, 0, where(ratio < LARGEST_RATIO, ratio, LARGEST_RATIO))
+    cut = (lifted + ((noise * 0x9E37_79B1) >> 32 - ROOT_SHIFT)) >> ROOT_SHIFT << ROOT_SHIFT
+    ratio = magnitude(m) / (reinterpret(cut, float32) - ROOT_OFFSET)
+    ratio = where(cut == ROOT_ZERO, 0, where(ratio < LARGEST_RATIO, ratio, LARGEST_RATIO))
     lifted = reinterpret(ratio + RATIO_OFFSET, uint32)
-    size = (lifted - RATIO_ZERO + (noise >> 32 - RATIO_SHIFT)) >> RATIO_SHIFT
-    return (code << RATIO_BITS) | ((reinterpret(m, uint32) >> 25) & RATIO_SIGN) | size
+    size = (lifted + (noise >> 32 - RATIO_SHIFT)) >> RATIO_SHIFT
+    # Both fields still include their offsets' bits. One addition removes those and sets the sign.
+    rest = where(reinterpret(m, uint32) >= SIGN, like(cut, RATIO_SIGN - BOTH_ZEROS), -BOTH_ZEROS)
+    return (cut >> ROOT_SHIFT - RATIO_BITS) + rest + size
 
 
 def _levels(count: int, shift: int, zero: int, offset: float) -> NDArray[np.float32]:

@@ -131,7 +131,9 @@ def make_update(variant: Variant, spec: VectorSpec) -> Update:
     writer = functools.partial(variant.writer, spec=spec)
     new_p, new_m, new_v = op.OUT_OF_PLACE if variant.formats[op.PARAM_OUT] else op.IN_PLACE
     write_p = writer(new_p, stochastic=stochastic and not master)
-    write_m, write_v = (writer(operand, stochastic=stochastic) for operand in (new_m, new_v))
+    # `round_moment` has rounded m already, unless the old value may take its place.
+    write_m = writer(new_m, stochastic=stochastic, exact=not (stochastic or has_frozen or copies))
+    write_v = writer(new_v, stochastic=stochastic)
     write_peak = writer(op.MAX_EXP_AVG_SQ, stochastic=stochastic)
     write_master, write_half = writer(op.MASTER), writer(op.HALF_OUT)
     write_packed, write_average = writer(op.PACKED), writer(op.AVERAGE)
@@ -178,6 +180,9 @@ def make_update(variant: Variant, spec: VectorSpec) -> Update:
         if amsgrad:
             old_peak = read_peak(at)
             peak = where(old_peak > v, old_peak, v)
+        if is_packed:
+            # Another key, so that this noise is independent of the parameter's.
+            noise, _, _ = storage.random_bits(number(at), ~constants.key)
         if has_rate:
             rate = read_rate(at)
             k, a = like(g, 1) - rate * s.decay, rate * s.pace * (1 - rate * s.late_decay)
@@ -209,8 +214,6 @@ def make_update(variant: Variant, spec: VectorSpec) -> Update:
             noise_p = noise_m = noise_v = None  # type: ignore[assignment]
         write_p(at, p, noise_p)
         if is_packed:
-            # Another key, so that this noise is independent of the parameter's.
-            noise, _, _ = storage.random_bits(number(at), ~constants.key)
             bits = storage.pack(cast(m, float32), cast(v, float32), noise)
             write_packed(at, where(frozen, read_packed(at), bits) if has_frozen else bits, None)
         else:
@@ -234,15 +237,20 @@ def make_update(variant: Variant, spec: VectorSpec) -> Update:
 def make_round_moment(stored: Format, stochastic: bool, spec: VectorSpec) -> Callable[..., Lanes]:
     """Make `round_moment(m, old_m)`: the part of a first moment that 16 bits will hold."""
     decode, encode = storage.codec(stored.name, spec)
-    largest = storage.LARGEST_HALF if stored.name == "float16" else 2.0**127
+    bfloat16 = stored.name == "bfloat16"
+    largest = 2.0**127 if bfloat16 else storage.LARGEST_HALF
 
     @specialised(stored, stochastic, spec)
     def round_moment(m: Lanes, old_m: Lanes) -> Lanes:
-        m = clamp(m, -largest, largest)
+        m = where(m > largest, largest, m)  # in this form, each is one instruction
+        m = where(m < -largest, -largest, m)
         bits = encode(m)
-        # A decay that rounds away would leave m where it is for ever.
-        stalled = (decode(bits) == old_m) & (magnitude(m) < magnitude(old_m))
-        kept = decode(where(stalled, bits - 1, bits))
+        # A decay that rounds away would leave m where it is for ever, so round that towards zero.
+        unchanged = decode(bits) == old_m
+        if bfloat16:
+            kept = decode(where(unchanged, lanes.reinterpret(m, uint32), bits))
+        else:
+            kept = decode(where(unchanged & (magnitude(m) < magnitude(old_m)), bits - 1, bits))
         # Among float16's subnormals, noise would be far larger than m itself.
         return where(magnitude(m) < storage.SMALLEST_HALF, kept, m) if stochastic else kept
 

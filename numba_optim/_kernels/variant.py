@@ -71,10 +71,12 @@ class Variant(NamedTuple):
             return self._absent(operand)
         return storage.make_read(operand, self.format(operand), real or self.real, spec)
 
-    def writer(self, operand: int, spec: VectorSpec, stochastic: bool = False) -> Write:
+    def writer(
+        self, operand: int, spec: VectorSpec, stochastic: bool = False, exact: bool = False
+    ) -> Write:
         if self.formats[operand] is None:
             return self._absent(operand)
-        return storage.make_write(operand, self.format(operand), self.real, spec, stochastic)
+        return storage.make_write(operand, self.format(operand), self.real, spec, stochastic, exact)
 
     def _absent(self, operand: int) -> Any:
         """A function that stops the compiler, unless each call to it is behind a false `has`."""

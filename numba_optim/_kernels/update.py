@@ -181,7 +181,8 @@ def make_update(variant: Variant, spec: VectorSpec) -> Update:
             old_peak = read_peak(at)
             peak = where(old_peak > v, old_peak, v)
         if is_packed:
-            # Another key, so that this noise is independent of the parameter's.
+            # Another key, so that this noise is independent of the parameter's. It comes this
+            # early to give the processor work while it waits for the square root.
             noise, _, _ = storage.random_bits(number(at), ~constants.key)
         if has_rate:
             rate = read_rate(at)

@@ -9,16 +9,18 @@ import timeit
 
 import numpy as np
 
+clock = time.perf_counter
+
 
 def seconds_per_step(step, count):
     """A function with an argument gets 0 and 1 in turn."""
     if step.__code__.co_argcount == 0:
-        return timeit.timeit(step, number=count) / count
-    began = time.perf_counter()
+        return timeit.timeit(step, timer=clock, number=count) / count
+    began = clock()
     for turn in range(count):
         step(turn & 1)
     getattr(step, "finish", lambda: None)()
-    return (time.perf_counter() - began) / count
+    return (clock() - began) / count
 
 
 def race(steps, rounds, seconds=0.2):

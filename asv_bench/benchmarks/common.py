@@ -4,6 +4,15 @@ import numpy as np
 
 import numba_optim
 
+BFLOAT16 = {"state_dtype": "bfloat16", "master_weights": False}
+# The steps that arithmetic limits, and float32 as their yardstick: a dtype and the options of each.
+NARROW = {
+    "float32": ("float32", {}),
+    "bfloat16": ("bfloat16", BFLOAT16),
+    "stochastic rounding": ("bfloat16", {**BFLOAT16, "stochastic_rounding": True}),
+    "packed": ("float32", {"state_dtype": "packed"}),
+}
+
 
 def random_array(shape, dtype="float32", seed=0):
     if dtype == "bfloat16":

@@ -3,10 +3,11 @@
 import functools
 
 import numpy as np
+from llvmlite import binding
 
 from numba_optim import Adam, SparseRows
 
-from .common import random_array, take_steps, warmed_up
+from .common import NARROW, random_array, take_steps, warmed_up
 
 ALGORITHMS = ("Adam", "AdamW", "RAdam", "TransformersAdamW")
 
@@ -32,6 +33,36 @@ class Packed:
 
     def time_3_steps(self, size):
         take_steps(*self.case, 3)
+
+
+AVX2_SETUP = """
+import os, warnings
+os.environ["NUMBA_CPU_NAME"] = "haswell"
+os.environ["NUMBA_CPU_FEATURES"] = "+avx,+avx2,+fma,+f16c,+bmi2,+sse4.2"
+os.environ["NUMBA_OPTIM_THREADING"] = "serial"
+import ml_dtypes, numpy as np, numba_optim
+warnings.filterwarnings("ignore", "a bfloat16 second moment")
+param, grad = (np.random.default_rng(0).random((2, 2**22), np.float32) - 0.5).astype({dtype!r})
+opt = numba_optim.AdamW(param, **{options!r})
+opt.step(grad)
+"""
+
+
+class Avx2:
+    """AVX2 code on one thread, even with AVX-512. Numba picks a processor once in each process."""
+
+    params, param_names = (tuple(NARROW),), ("step",)
+    number, repeat, rounds, warmup_time, timeout = 1, 3, 2, 0, 180
+
+    def setup(self, step):
+        if not binding.get_host_cpu_features().get("avx2"):
+            raise NotImplementedError
+        if step == "packed" and not hasattr(Adam, "averaged"):
+            raise NotImplementedError  # a release that lacks it
+
+    def timeraw_40_steps_of_4_million(self, step):
+        dtype, options = NARROW[step]
+        return "for _ in range(40): opt.step(grad)", AVX2_SETUP.format(dtype=dtype, options=options)
 
 
 class Small:

@@ -4,7 +4,6 @@ from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
-from mpi4py import MPI
 
 from . import _targets
 from ._bind import binder, gradient_tree
@@ -18,6 +17,7 @@ from ._io.archive import Arrays, File
 from ._io.contents import Contents, Stored, summary
 from ._kernels.formats import compute_dtype
 from ._kernels.scalars import CLIP, features_of
+from ._mpi import MPI
 from ._mpi.exchange import Exchange, cut, flat
 from ._mpi.ranks import DistributedCpu, Shares, fingerprint, ranks_of
 from ._optimizer import Optimizer, OptimizerBase, rule_of

@@ -10,7 +10,7 @@ from numba_optim._compiler.memory import Format
 from numba_optim._compiler.records import words_at
 from numba_optim._gpu import kernels
 from numba_optim._kernels.operands import OPERANDS
-from numba_optim._kernels.scalars import MODULUS, STOCHASTIC, STRIDED
+from numba_optim._kernels.scalars import L1, MODULUS, STOCHASTIC, STRIDED
 from numba_optim._kernels.variant import Variant
 from numba_optim._optimizer import rule_of
 
@@ -47,12 +47,13 @@ UPDATES = {
         high=F32,
         max_abs=BOUND,
         lr_scale=F32,
+        l1=F32,
         frozen=Format("bool"),
         number=I32,
         features=STRIDED - 1,
     ),
     "strided": variant(C64._replace(swapped=True), F64, C64, C64, features=STRIDED),
-    "complex": variant(*[C64] * 4, max_abs=BOUND, features=MODULUS),
+    "complex": variant(*[C64] * 4, max_abs=BOUND, features=MODULUS | L1),
     "packed, averaged": variant(F32, F32, packed=Format("uint16"), average=F32, number=I32),
     "outputs": variant(*[F64] * 4, **OUTPUTS),
 }

@@ -42,21 +42,24 @@ class Reference:
             )
             p = p - lr * correction * m / (np.sqrt(v) + eps)
             p = p - lr * decay * p
+            factor = (1 - lr * decay) * lr * correction * (1 - beta1**t) / (np.sqrt(v) + eps)
         else:
             if option("eps_placement") == "raw":
-                direction = m_hat * np.sqrt(1 - beta2**t) / (np.sqrt(v) + eps)
+                gain = np.sqrt(1 - beta2**t) / (np.sqrt(v) + eps)
             else:
-                direction = m_hat / (np.sqrt(v_hat) + eps)
+                gain = 1 / (np.sqrt(v_hat) + eps)
             if self.name == "RAdam":
                 top = 2 / (1 - beta2) - 1
                 rho = top - 2 * t * beta2**t / (1 - beta2**t)
                 if rho > 5:
-                    direction *= np.sqrt(
-                        (rho - 4) * (rho - 2) * top / ((top - 4) * (top - 2) * rho)
-                    )
+                    gain *= np.sqrt((rho - 4) * (rho - 2) * top / ((top - 4) * (top - 2) * rho))
                 else:
-                    direction = m_hat
-            p = p - lr * direction - (lr * decay * p if decoupled else 0)
+                    gain = 1.0
+            factor = lr * gain
+            p = p - factor * m_hat - (lr * decay * p if decoupled else 0)
+        if np.any(option("l1", 0)):
+            l1 = np.broadcast_to(option("l1"), self.p.shape)[rows]
+            p = np.sign(p) * np.maximum(np.abs(p) - l1 * factor, 0)
 
         low, high = option("bounds") or (None, None)
         if low is not None:

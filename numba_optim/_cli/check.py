@@ -158,6 +158,8 @@ CASES = {
     "patches": Case(gradients="patches"),
     "lr_scale and frozen arrays, max_abs": Case(options={**BY_COLUMN, "max_abs": 0.9}),
     "complex_moment, max_abs": Case(AdamW, "complex64", MODULUS),
+    "l1": Case(options={"l1": 0.4}),
+    "l1 array, complex": Case(AdamW, "complex64", {**MODULUS, "l1": np.linspace(0, 1, COLUMNS)}),
     "sparse rows": Case(gradients="sparse"),
     "NumPy arrays": Case(gradients="on the host"),
     **{f"{library} arrays": Case(gradients=library) for library in LIBRARIES},

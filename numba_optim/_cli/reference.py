@@ -21,6 +21,11 @@ def reals(array: object) -> Array:
     return values.astype(np.float64)
 
 
+def _modulus(p: Array, is_complex: bool) -> Array:
+    size: Array = np.hypot(p[..., :1], p[..., 1:]) if is_complex else abs(p)
+    return size
+
+
 class Reference:
     """One parameter under the class of this name. `options` is its entry in `param_groups`."""
 
@@ -63,9 +68,12 @@ class Reference:
         move = rate * np.divide(m / bc1, denominator, out=np.zeros_like(p), where=denominator != 0)
         keep = 1 - lr * decay
         p = keep * (p - move) if name == "TransformersAdamW" else keep * p - move
+        is_complex = gradient.dtype.kind == "c"
+        if np.any(l1 := np.asarray(option("l1", 0.0))):
+            by = (l1[..., None] if is_complex else l1) * rate / denominator
+            p = p * (1 - by / np.maximum(_modulus(p, is_complex), by).clip(1e-300))
         if most := option("max_abs"):
-            size = np.hypot(p[..., :1], p[..., 1:]) if gradient.dtype.kind == "c" else abs(p)
-            p = p / np.maximum(size / most, 1)
+            p = p / np.maximum(_modulus(p, is_complex) / most, 1)
         self.p[part] = np.clip(p, *option("bounds")) if option("bounds") else p  # type: ignore[misc]
         for array, old in zip((self.p, self.m, self.v), before, strict=True):
             np.copyto(array, old, where=frozen)

@@ -178,6 +178,8 @@ class Groups:
             if not callable(group["lr"]):
                 largest = float(np.max(group["lr_scale"], initial=0))
                 non_negative(group["lr"] * largest, "lr times lr_scale")
+            if group["complex_moment"] != "modulus" and np.any(group["l1"]):
+                _refuse_complex_l1(group["params"], self._parameters)
         if not self._warned and any(map(_coarse_second_moment, options)):
             warn(
                 "a bfloat16 second moment stops decaying, because each change rounds away; "
@@ -225,6 +227,15 @@ class Groups:
 
 def _equal(first: list[object], second: list[str]) -> bool:
     return all(isinstance(name, str) for name in first) and first == second
+
+
+def _refuse_complex_l1(names: list[str], parameters: Parameters) -> None:
+    for name in names:
+        if parameters.views[parameters.index[name]].dtype.kind == "c":
+            raise ValueError(
+                f"parameter {name!r} is complex, so l1 shrinks its modulus, which needs one rate "
+                'for both parts; pass complex_moment="modulus"'
+            )
 
 
 def _coarse_second_moment(group: GroupOptions) -> bool:

@@ -6,7 +6,7 @@ import numpy as np
 
 from .._errors import warn
 from .._kernels.formats import DType, compute_dtype, native
-from .._kernels.operands import FROZEN, HIGH, LOW, MAX_ABS, RATE
+from .._kernels.operands import FROZEN, HIGH, LOW, MAX_ABS, PENALTY, RATE
 from .arrays import Array, hides_elements
 from .values import flag, non_negative, number, pair
 
@@ -134,7 +134,7 @@ def _as_array(value: Any, name: str, dtype: type) -> Array | None:
     return copy
 
 
-def parse_lr_scale(value: Any, name: str) -> float | Array:
+def parse_factors(value: Any, name: str) -> float | Array:
     if (array := _as_array(value, name, float)) is None:
         return non_negative(value, name)
     if not (np.isfinite(array) & (array >= 0)).all():
@@ -162,13 +162,23 @@ def _real(dtype: DType) -> DType:
     return np.finfo(dtype).dtype if dtype.kind == "c" else dtype
 
 
+def _as_computed(factors: Array, name: str, dtype: DType, label: str) -> Array:
+    real = compute_dtype(_real(dtype))
+    if factors.max(initial=0) > np.finfo(real).max:
+        raise ValueError(f"{name} is too large for {label}, which is computed in {real}")
+    return factors.astype(real, copy=False)
+
+
 def rate_operands(scale: float | Array, dtype: DType, label: str) -> dict[int, Array]:
     if not isinstance(scale, np.ndarray):
         return {}
-    real = compute_dtype(_real(dtype))
-    if scale.max(initial=0) > np.finfo(real).max:
-        raise ValueError(f"lr_scale is too large for {label}, which is computed in {real}")
-    return {RATE: scale.astype(real)}
+    return {RATE: _as_computed(scale, "lr_scale", dtype, label)}
+
+
+def l1_operands(l1: float | Array, dtype: DType, label: str) -> dict[int, Array]:
+    if not isinstance(l1, np.ndarray):
+        return {}
+    return {PENALTY: _as_computed(l1, "l1", dtype, label)}
 
 
 def frozen_operands(frozen: bool | Array, dtype: DType, label: str) -> dict[int, Array]:

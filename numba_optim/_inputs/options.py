@@ -29,6 +29,7 @@ class CommonOptions(TypedDict, total=False):
     frozen: True, or a boolean array, for elements that must not change.
     bounds: (low, high) to clip the parameters to. Each is None, a number or an array.
     max_abs: the largest modulus that an element may have.
+    l1: minimise loss + Σ l1·|p|, with exact zeros. It may be an array, with one for each element.
     average: the decay of a moving average of the parameters, which `averaged()` returns.
     maximize: go up the gradient.
     max_grad_norm: clip the gradients by the norm of them all.
@@ -50,6 +51,7 @@ class CommonOptions(TypedDict, total=False):
     average: ByName[float | None]
     frozen: ByName[ArrayLike]
     max_abs: ByName[ArrayLike | None]
+    l1: ByName[ArrayLike]
     complex_moment: ByName[Literal["parts", "modulus"]]
     betas: ByName[tuple[float, float]]
     eps: ByName[float]
@@ -155,7 +157,7 @@ def _choice(*choices: str) -> Option:
 
 _FIRST_RELEASE = {
     "lr": Option(1e-3, parse_lr),
-    "lr_scale": Option(1.0, limits.parse_lr_scale, operands=limits.rate_operands),
+    "lr_scale": Option(1.0, limits.parse_factors, operands=limits.rate_operands),
     "betas": Option((0.9, 0.999), _betas),
     "eps": Option(1e-8, non_negative),
     "weight_decay": Option(0.0, non_negative),
@@ -181,7 +183,8 @@ OPTIONS = {
     "max_abs": Option(None, limits.parse_max_abs, "rows", operands=limits.max_abs_operands),
     "nesterov": Option(False, flag),
     "average": Option(None, _average, "joint"),
-    "complex_moment": _choice("parts", "modulus"),
+    "complex_moment": _choice("parts", "modulus")._replace(effect="joint"),
+    "l1": Option(0.0, limits.parse_factors, "joint", operands=limits.l1_operands),
 }
 _FIELDS = frozenset(scalars.Group.__annotations__)
 SETTINGS = tuple(name for name, option in OPTIONS.items() if option.scope == "optimizer")

@@ -81,6 +81,7 @@ LOW = _declare("low", "read")
 HIGH = _declare("high", "read")
 MAX_ABS = _declare("max_abs", "read")
 RATE = _declare("lr_scale", "read")
+PENALTY = _declare("l1", "read")
 FROZEN = _declare("frozen", "measured")
 # With these three, a functional step leaves the parameter and the moments as they are.
 PARAM_OUT = _declare("out[0]", "written")

@@ -27,6 +27,7 @@ class Group(Record):
     conjugate_grad: float
     complex_moment: float
     nesterov: float
+    l1: float
     average: float
     max_grad_value: float
     max_group_norm: float
@@ -40,7 +41,7 @@ class Group(Record):
 
 group_at = accessor(Group)
 # What changes a kernel's code. A feature that is off is compiled out.
-L2, CLIP, CONJUGATE, MODULUS, NESTEROV, STOCHASTIC, NO_EPS, STRIDED = (1 << b for b in range(8))
+L1, L2, CLIP, CONJUGATE, MODULUS, NESTEROV, STOCHASTIC, NO_EPS, STRIDED = (1 << b for b in range(9))
 
 
 @jitable
@@ -48,6 +49,7 @@ def features_of(h: Group, unscales: bool) -> int:
     return (
         L2 * (h.weight_decay > 0.0 and h.decoupled_weight_decay == 0.0)
         | CLIP * (unscales or h.max_grad_value + h.max_group_norm + h.max_grad_norm > 0.0)
+        | L1 * (h.l1 > 0.0)
         | CONJUGATE * (h.conjugate_grad > 0.0)
         | MODULUS * (h.complex_moment > 0.0)
         | NESTEROV * (h.nesterov > 0.0)
@@ -62,6 +64,7 @@ class Scalars(NamedTuple):
     scale: float
     rescale: float  # a second factor on the gradient, if float32 cannot hold the whole one
     max_value: float
+    l1: float  # times 1 − β1^t, which takes the bias correction back out of a
     l2: float
     beta1: float
     gain1: float
@@ -123,6 +126,7 @@ def make_scalars(rule: Rule) -> Callable[[Group, int, float], Scalars]:
             scale=(1.0 - 2.0 * h.maximize) * scale / rescale,
             rescale=rescale,
             max_value=max_value,
+            l1=h.l1 * bc1,
             l2=h.weight_decay - decoupled_decay,
             beta1=h.beta1,
             gain1=1.0 - h.beta1,

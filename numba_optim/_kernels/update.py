@@ -20,7 +20,18 @@ from .._compiler.lanes import Lanes, cast, like, magnitude, where
 from .._compiler.memory import At, Format, VectorSpec, numberer
 from . import operands as op
 from . import storage
-from .scalars import CLIP, CONJUGATE, L2, MODULUS, NESTEROV, NO_EPS, STOCHASTIC, STRIDED, Scalars
+from .scalars import (
+    CLIP,
+    CONJUGATE,
+    L1,
+    L2,
+    MODULUS,
+    NESTEROV,
+    NO_EPS,
+    STOCHASTIC,
+    STRIDED,
+    Scalars,
+)
 from .table import Row, Table
 from .variant import Variant
 
@@ -37,11 +48,24 @@ def moments_of_modulus(g: Lanes, m: Lanes, v: Lanes, s: Scalars) -> tuple[Lanes,
 
 
 @jitable
-def descend(p: Lanes, m: Lanes, v: Lanes, k: Lanes, a: Lanes, s: Scalars, no_eps: bool) -> Lanes:
+def denominator_of(v: Lanes, s: Scalars) -> Lanes:
     # c = 0 switches v off, and must do so even if v has overflowed.
-    denominator = s.c * where(s.c > 0, lanes.sqrt(v), 0) + s.e
+    return s.c * where(s.c > 0, lanes.sqrt(v), 0) + s.e
+
+
+@jitable
+def descend(p: Lanes, m: Lanes, denominator: Lanes, k: Lanes, a: Lanes, no_eps: bool) -> Lanes:
     move = a * m / denominator
     return k * p - (where(denominator == 0, 0, move) if no_eps else move)
+
+
+@jitable
+def shrink_modulus(z: Lanes, by: Lanes) -> Lanes:
+    """Move complex numbers straight toward zero, and stop there."""
+    parts = magnitude(z) + lanes.other_part(magnitude(z))
+    unit = z / parts  # whose square can neither overflow nor vanish
+    size = parts * lanes.sqrt(unit * unit + lanes.other_part(unit * unit))
+    return where((parts == 0) | (size <= by), 0, z - z * (by / size))
 
 
 @jitable
@@ -113,6 +137,7 @@ def make_update(variant: Variant, spec: VectorSpec) -> Update:
     amsgrad, master, has_low, has_high = variant.has(op.MAX_EXP_AVG_SQ, op.MASTER, op.LOW, op.HIGH)
     has_max_abs, has_rate, has_frozen = variant.has(op.MAX_ABS, op.RATE, op.FROZEN)
     is_packed, has_average, has_half_out = variant.has(op.PACKED, op.AVERAGE, op.HALF_OUT)
+    (l1,), (has_penalty,) = variant.does(L1), variant.has(op.PENALTY)
     average_up = moments_of_modulus if modulus else moments
     real_gradient = is_complex and not variant.format(op.GRAD).complex
     # Such a gradient may be too large for float32 until it has been unscaled or clipped.
@@ -123,6 +148,7 @@ def make_update(variant: Variant, spec: VectorSpec) -> Update:
     read_p, read_m, read_v = map(reader, (op.PARAM, op.EXP_AVG, op.EXP_AVG_SQ))
     read_peak, read_master, read_average = map(reader, (op.MAX_EXP_AVG_SQ, op.MASTER, op.AVERAGE))
     read_low, read_high, read_most, read_rate = map(reader, (op.LOW, op.HIGH, op.MAX_ABS, op.RATE))
+    read_penalty = reader(op.PENALTY)
     read_frozen, read_packed = reader(op.FROZEN, real=uint32), reader(op.PACKED, real=uint32)
     # Where several elements of a strided row are taken at once, their numbers come as a list.
     listed = variant.features & STRIDED and spec.elements > 1
@@ -183,7 +209,12 @@ def make_update(variant: Variant, spec: VectorSpec) -> Update:
             k, a = like(g, 1) - rate * s.decay, rate * s.pace * (1 - rate * s.late_decay)
         else:
             k, a = like(g, s.k), like(g, s.a)
-        p = descend(old_p, push, peak, k, a, s, no_eps)
+        denominator = denominator_of(peak, s)
+        p = descend(old_p, push, denominator, k, a, no_eps)
+        if l1:
+            by = (a * s.l1 * read_penalty(at) if has_penalty else a * s.l1) / denominator
+            by = where(by > 0, by, 0)  # with eps=0 it may be 0/0
+            p = shrink_modulus(p, by) if is_complex else p - clamp(p, by * -1, by)
         flushing = flushing or lanes.any_lane(g == 0)
         if flushing and not is_packed:  # whose codes reach zero by themselves
             m, v = flush(g, m, v, smallest_normal)  # only now, so that the root need not wait

@@ -6,7 +6,7 @@ from ._compiler.cache import note_modules as _note_modules
 from ._errors import CheckpointError, TargetUnavailableError
 from ._gradients import Patch, SparseRows
 from ._loss_scaler import LossScaler
-from ._minimize import minimize
+from ._minimize import check_gradient, minimize
 from ._optimizer import Optimizer
 from ._result import LoadResult, StepResult
 from ._targets import available_targets
@@ -29,6 +29,7 @@ __all__ = [
     "TransformersAdamW",
     "__version__",
     "available_targets",
+    "check_gradient",
     "functional",
     "minimize",
     "schedules",

@@ -144,7 +144,7 @@ def test_the_public_names():
         "Patch",
         "LoadResult",
         *("LossScaler", "minimize", "available_targets", "TargetUnavailableError"),
-        *("CheckpointError", "functional", "schedules"),
+        *("CheckpointError", "functional", "schedules", "check_gradient"),
     }
 
 

@@ -1,236 +1,193 @@
-"""A `minimize` problem: the working copy of x, and calls to the user's functions."""
+"""A `minimize` problem: the optimizer, its working copy of x, and the loss at a point."""
 
 import copy
 import math
-import numbers
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._bind.leaves import as_gradient
-from .._errors import warn
-from .._gradients import Patch, SparseRows
-from .._inputs.arrays import Array, hides_elements, host_view
-from .._inputs.limits import round_inward, unit_of
-from .._inputs.trees import Node, match, outline, rebuild
+from .._inputs.arrays import Array
+from .._inputs.trees import outline, rebuild
 from .._inputs.values import plain
 from .._optimizer import Optimizer
+from .bound_forms import as_low_high
+from .differences import differentiate
+from .labels import option_in_order
+from .objective import Gradients, Objective, epsilon_of, widened
+from .variable import Variable, squares
 
 
 class Point(NamedTuple):
     x: list[Array]
-    fun: float
-    jac: list[Any]  # None where there is no gradient
-    free: list[Any]  # the same, with zero for frozen elements
-    norm: float  # of `free`
+    fun: float  # what the user sees: the loss with its l1 penalty
+    cost: float  # what the steps lower: that with L2 decay too, and negated for `maximize`
+    jac: Gradients
+    norm: float  # of the projected gradient
     finite: bool
 
 
-class Limits(NamedTuple):
-    """What holds one array of x back."""
+def prepare_options(
+    objective: Objective, x: list[Array], options: dict[str, Any], through_scipy: bool
+) -> dict[str, Any]:
+    """The user's options, as they apply to `x`, the working copy of x0."""
+    if any(objective.labels):
+        options = {k: option_in_order(v, objective.labels, k) for k, v in options.items()}
+    options = {**options, "bounds": as_low_high(options["bounds"], x, through_scipy)}
+    if options.get("groups"):
+        # A group may name an array of x0, of which the optimizer only sees the copy.
+        copies = {id(leaf.value): array for leaf, array in zip(objective.leaves, x, strict=True)}
+        root = outline(plain(options["groups"]))
+        values = []
+        for leaf in root.leaves():
+            is_member = leaf.name.split("/")[1:2] == ["params"]
+            values.append(copies.get(id(leaf.value), leaf.value) if is_member else leaf.value)
+        options["groups"] = rebuild(root, values)
+    return options
 
-    label: str
-    options: dict[str, Any]
-    low: Array | None = None
-    high: Array | None = None
+
+def resume(old: Optimizer, x0: dict[str, Array], options: dict[str, Any]) -> Optimizer:
+    """A copy that stands at `x0`, so that one result can be resumed more than once."""
+    bounds, resumed = options.pop("bounds"), copy.deepcopy(old)
+    if options or isinstance(bounds, Mapping):
+        raise TypeError(
+            f"{next(iter(options), 'bounds')} cannot be passed with an optimizer that goes on "
+            "with its own options; edit its param_groups"
+        )
+    for group in resumed.param_groups if bounds is not None else ():
+        group["bounds"] = bounds
+    resumed.lr  # noqa: B018  Reading it checks the edits.
+    arrays = arrays_of(resumed)
+    if {name: x.shape for name, x in x0.items()} != {name: x.shape for name, x in arrays.items()}:
+        raise ValueError("x0 has other names or shapes than the optimizer; pass x0=result.x")
+    for name, x in x0.items():
+        arrays[name][...] = x
+    return resumed
 
 
-def _is_vector(value: object) -> bool:
-    listed = isinstance(value, list) and value
-    return bool(listed) and all(isinstance(n, numbers.Number) for n in listed)  # type: ignore[union-attr]
-
-
-def _working_copy(value: object) -> Array:
-    array: Array = np.array(value, subok=True)  # so that a unit is kept, and a mask refused
-    return array.astype(np.float64) if array.dtype.kind in "iub" else array
-
-
-def _squares(array: Array) -> float:
-    wide = np.asarray(array, complex if array.dtype.kind == "c" else float)
-    return float(np.vdot(wide, wide).real)
+def arrays_of(optimizer: Optimizer) -> dict[str, Array]:
+    return {leaf.name: leaf.value for leaf in outline(optimizer.params).leaves()}
 
 
 class Problem:
-    def __init__(
-        self,
-        fun: Callable[..., Any],
-        x0: object,
-        args: object,
-        jac: Any,
-        optimizer: type[Optimizer] | Optimizer,
-        options: dict[str, Any],
-        through_scipy: bool,
-    ) -> None:
-        if jac is not True and not callable(jac):
-            raise TypeError(
-                f"jac is {jac!r}; it must be a function that gives the gradient, or True if fun "
-                "returns (loss, gradient)"
-            )
-        self._fun, self._jac, self._args = fun, jac, args if isinstance(args, tuple) else (args,)
-        self._root, self.evaluations = outline(x0, is_leaf=_is_vector), 0
-        leaves = list(self._root.leaves())
-        self._x = [_working_copy(leaf.value) for leaf in leaves]
-        options = {**options, "bounds": as_low_high(options["bounds"], self._x, through_scipy)}
-        if isinstance(optimizer, Optimizer):
-            self.optimizer = self._resumed(optimizer, options, leaves)
+    def __init__(self, objective: Objective, optimizer: Optimizer) -> None:
+        self.objective, self.optimizer = objective, optimizer
+        arrays = arrays_of(optimizer)
+        groups = {name: group for group in optimizer.param_groups for name in group["params"]}
+        self.x = [arrays[name] for name in objective.names]
+        self.groups = [groups[name] for name in objective.names]
+        self.variables = list(map(Variable, objective.names, self.x, self.groups))
+        for variable, x in zip(self.variables, self.x, strict=True):
+            variable.move_inside(x)
+        signs = {variable.sign for variable in self.variables}
+        # A problem that maximizes in some groups only seeks a saddle, and no loss is better.
+        self.seeks_saddle = len(signs) > 1
+        self.sign = max(signs)
+        self._has_terms = any(each.l1 is not None or each.l2 for each in self.variables)
+        self._epsilon = max(epsilon_of(x.dtype) for x in self.x)
+
+    @property
+    def epsilon(self) -> float:
+        """The relative rounding error of x and the loss."""
+        return max(self._epsilon, self.objective.epsilon)
+
+    @property
+    def gradient_error(self) -> float:
+        """The same for the gradient."""
+        powers = {None: 1.0, "2-point": 1 / 2, "3-point": 2 / 3}
+        return math.pow(self.epsilon, powers[self.objective.scheme])
+
+    def evaluate(self, x: list[Array] | None = None) -> Point:
+        """At `x`, which the point keeps, or at a copy of the optimizer's parameters."""
+        x = [array.copy() for array in self.x] if x is None else x
+        if self.objective.scheme:
+            fun, jac = differentiate(self.objective, self.variables, x)
         else:
-            if options.get("groups"):
-                options["groups"] = self._rename_members(options["groups"], leaves)
-            self.optimizer = optimizer(self.as_tree(self._x), **options)
-        groups = {name: group for group in self.optimizer.param_groups for name in group["params"]}
-        self._limits = []
-        for leaf, x in zip(leaves, map(np.asarray, self._x), strict=True):
-            group, label = groups[leaf.name], f"parameter {leaf.name!r}"
-            sides = round_inward(group["bounds"], x.dtype, label) if group["bounds"] else []
-            self._limits.append(Limits(label, dict(group), *sides))
-            if sides:
-                inside = np.clip(x, sides[0], sides[1])
-                np.copyto(x, inside, "unsafe", where=np.logical_not(group["frozen"]))
-
-    def _resumed(self, old: Optimizer, options: dict[str, Any], leaves: list[Node]) -> Optimizer:
-        """A copy, so that one result can be resumed more than once."""
-        bounds, resumed = options.pop("bounds"), copy.deepcopy(old)
-        if options or isinstance(bounds, Mapping):
-            raise TypeError(
-                f"{next(iter(options), 'bounds')} cannot be passed with an optimizer that goes on "
-                "with its own options; edit its param_groups"
-            )
-        for group in resumed.param_groups if bounds is not None else ():
-            group["bounds"] = bounds
-        resumed.lr  # noqa: B018  Reading it checks the edits.
-        arrays = {leaf.name: leaf.value for leaf in outline(resumed.params).leaves()}
-        ours = {leaf.name: x.shape for leaf, x in zip(leaves, self._x, strict=True)}
-        if ours != {name: array.shape for name, array in arrays.items()}:
-            raise ValueError("x0 has other names or shapes than the optimizer; pass x0=result.x")
-        for leaf, x in zip(leaves, self._x, strict=True):
-            arrays[leaf.name][...] = x
-        self._x = [arrays[leaf.name] for leaf in leaves]
-        return resumed
-
-    def _rename_members(self, groups: object, leaves: list[Node]) -> object:
-        """A group may name an array of x0, of which the optimizer only sees the copy."""
-        copies = {id(leaf.value): x for leaf, x in zip(leaves, self._x, strict=True)}
-        root = outline(plain(groups))
-
-        def renamed(leaf: Node) -> object:
-            is_member = leaf.name.split("/")[1:2] == ["params"]
-            return copies.get(id(leaf.value), leaf.value) if is_member else leaf.value
-
-        return rebuild(root, map(renamed, root.leaves()))
-
-    def as_tree(self, leaves: list[Any]) -> Any:
-        return leaves[0] if self._root.children is None else rebuild(self._root, leaves)
-
-    def evaluate(self) -> Point:
-        """Call the user's functions on copies of the current x, which they may keep or change."""
-        x = [array.copy() for array in self._x]
-        self.evaluations += 1
-        loss = self._fun(self.as_tree([array.copy() for array in x]), *self._args)
-        if self._jac is not True:
-            gradient = self._jac(self.as_tree([array.copy() for array in x]), *self._args)
-        elif isinstance(loss, tuple | list) and len(loss) == 2:
-            loss, gradient = loss
-        else:
-            raise TypeError("with jac=True, fun must return a pair: (loss, gradient)")
-        value = float(loss) if isinstance(loss, float) else _as_loss(loss)
-        leaves = match(self._root, gradient, "the gradient does not mirror x0")
-        jac, free, squares, size = [], [], 0.0, 0.0
-        for leaf, array, limits in zip(leaves, x, self._limits, strict=True):
-            jac.append(dense := None if leaf is None else _dense(leaf, array, limits.label))
-            if dense is not None:
-                if (frozen := limits.options["frozen"]) is not False:
-                    dense = np.where(frozen, np.zeros_like(dense), dense)
-                squares += _squares(dense)
-            free.append(dense)
-            size += _squares(array)
-        if all(each is None for each in jac):
-            raise ValueError("jac gave None for every parameter; it must return the gradient")
+            fun, jac = self.objective.loss_and_gradients(x)
+        total = others = 0.0
+        for variable, array, gradient in zip(self.variables, x, jac, strict=False):
+            if gradient is None:
+                others += squares(array)
+            elif variable.is_limited:
+                projected, both = variable.projected_squares(
+                    array, variable.without_frozen(gradient)
+                )
+                total, others = total + projected, others + both
+            else:
+                total += squares(variable.without_frozen(gradient))
+                others += squares(array)
         # A sum of squares can overflow though its terms are finite.
-        arrays = (array for array in (*x, *free) if array is not None)
-        finite = math.isfinite(squares + size) or all(np.isfinite(a).all() for a in arrays)
-        return Point(x, value, jac, free, math.sqrt(squares), finite and math.isfinite(value))
+        finite = math.isfinite(total + others) or self.first_nonfinite(x, jac) is None
+        fun, cost = self._with_terms(x, fun) if self._has_terms else (fun, self.sign * fun)
+        return Point(x, fun, cost, jac, math.sqrt(total), finite and math.isfinite(fun))
 
-    def is_worse(self, loss: float, than: float) -> bool:
-        """A problem that maximizes in some groups only has no worse."""
-        directions = {limits.options["maximize"] for limits in self._limits}
-        return len(directions) == 1 and (loss < than if directions.pop() else loss > than)
+    def cost_at(self, x: list[Array]) -> float:
+        """Without the gradient, where that saves calls. It is inf in place of NaN."""
+        cost = self._with_terms(x, self.objective.loss(x))[1]
+        return cost if math.isfinite(cost) else math.inf
 
-    def projected_gradient(self, point: Point) -> float:
-        """The largest element of the gradient, once cut to the room that the limits leave."""
-        largest = 0.0
-        for given, gradient, limits in zip(point.x, point.free, self._limits, strict=True):
-            if gradient is None or gradient.size == 0:
-                continue
-            x = np.asarray(given, complex if given.dtype.kind == "c" else float)
-            move = np.asarray(gradient, x.dtype) * (1.0 if limits.options["maximize"] else -1.0)
-            if (most := limits.options["max_abs"]) is not None:
-                move = move.conj() if limits.options["conjugate_grad"] else move
-                reach = np.maximum(np.abs(x + move) / most, 1.0)
-                move = np.where((reach > 1) & (move != 0), (x + move) / reach - x, move)
-            if limits.low is not None:
-                move = np.maximum(move, np.minimum(limits.low - x, 0))
-            if limits.high is not None:
-                move = np.minimum(move, np.maximum(limits.high - x, 0))
-            largest = max(largest, float(np.abs(move).max()))
-        return largest
+    def _with_terms(self, x: list[Array], loss: float) -> tuple[float, float]:
+        decay = 0.0
+        for variable, array in zip(self.variables, x, strict=True):
+            if variable.l1 is not None:
+                loss += variable.sign * variable.penalty(array)
+            if variable.l2:
+                decay += variable.l2 / 2 * squares(array)
+        return loss, self.sign * loss + decay
 
+    def first_nonfinite(self, x: list[Array], jac: Gradients) -> str | None:
+        """In words, the first element of x, or else of the gradient, that is inf or NaN."""
+        pairs = zip(self.variables, jac, strict=True)
+        free = [None if g is None else variable.without_frozen(g) for variable, g in pairs]
+        for what, arrays in (("", x), ("the gradient of ", free)):
+            for variable, array in zip(self.variables, arrays, strict=True):
+                if array is not None and not (finite := np.isfinite(array)).all():
+                    position = int(np.argmin(finite))
+                    value = np.asarray(array).flat[position]
+                    return f"{what}{variable.element(position)} is {value}"
+        return None
 
-def _as_loss(loss: object) -> float:
-    value = np.asarray(math.nan if hides_elements(loss) else loss)
-    if value.size != 1 or not np.can_cast(value.dtype, np.float64, "same_kind"):
-        raise ValueError(
-            f"fun returned {value.dtype} of shape {value.shape}; it must return one real number"
+    def meets_gtol(self, point: Point, gtol: float) -> bool:
+        """Whether no element of the projected gradient is larger."""
+        if point.norm > gtol * sum(x.size for x in point.x) ** 0.5 * 1.01 and point.norm < math.inf:
+            return False  # since the largest element is at least the RMS
+        return all(
+            abs(variable.projected(x, gradient)).max(initial=0) <= gtol
+            for variable, x, gradient in zip(self.variables, point.x, point.jac, strict=True)
+            if gradient is not None
         )
-    return float(value.item())
 
+    def smooth_slopes(self, point: Point) -> list[Array]:
+        """The gradient of the cost without its l1 penalty. It may be the point's own arrays."""
+        slopes = []
+        for variable, x, gradient in zip(self.variables, point.x, point.jac, strict=True):
+            slope = np.zeros_like(widened(x)) if gradient is None else variable.uphill(gradient)
+            if variable.l2 and gradient is not None:
+                slope = slope + variable.l2 * widened(x)
+            slopes.append(np.asarray(variable.without_frozen(slope)))
+        return slopes
 
-def _dense(given: Any, x: Array, label: str) -> Array:
-    """A copy, since a function may return the same buffer at every call."""
-    if type(given) is np.ndarray and given.shape == x.shape and given.dtype is x.dtype:
-        return given.copy()
-    if isinstance(given, SparseRows | Patch):
-        raise TypeError(
-            f"the gradient of {label} is {type(given).__name__}; minimize needs a dense one"
-        )
-    return np.array(as_gradient(given, host_view(x), label, None).values.owner)
+    def steepest_slopes(self, point: Point) -> tuple[list[Array], list[Array]]:
+        """The slope of the cost within the limits, and which elements are free to move."""
+        slopes, frees = [], []
+        for k, smooth in enumerate(self.smooth_slopes(point)):
+            slope, free = self.variables[k].steepest(point.x[k], smooth)
+            is_trained = point.jac[k] is not None
+            slopes.append(slope if is_trained else smooth)
+            frees.append(free if is_trained else np.zeros_like(free))
+        return slopes, frees
 
-
-def _is_pair(value: Any, through_scipy: bool) -> bool:
-    sized = isinstance(value, Sequence) or (isinstance(value, np.ndarray) and value.ndim > 0)
-    pair = sized and len(value) == 2
-    return pair and all(np.size(s) == 1 if through_scipy else np.ndim(s) == 0 for s in value)
-
-
-def as_low_high(bounds: Any, x: list[Array], through_scipy: bool) -> Any:
-    """Any form of `bounds`, as one that the optimizers take. SciPy's callers mean L-BFGS-B's."""
-    bounds = list(bounds) if isinstance(bounds, Iterator) else bounds
-    listed = isinstance(bounds, Sequence | np.ndarray)
-    if not (listed and all(_is_pair(each, through_scipy) for each in bounds)):
-        return bounds
-    shape, size = x[0].shape, x[0].size if len(x) == 1 else None
-    if isinstance(bounds, tuple) and len(bounds) == 2 and not (through_scipy and size == 2):
-        if size != 2:
-            return bounds
-        raise ValueError(
-            "bounds is a tuple of two pairs and x has two elements, so it could be (low, high) or "
-            "a pair for each element; pass a list of pairs, or scipy.optimize.Bounds(low, high)"
-        )
-    if through_scipy and len(bounds) == 1:
-        shape, size = (), 1
-    if len(bounds) != size:
-        raise ValueError(
-            f"bounds has {len(bounds)} pairs, but x0 is not one array of {len(bounds)} elements; "
-            "pass a pair for each element, or the tuple (low, high)"
-        )
-    arrays = isinstance(bounds, list) and all(isinstance(each, np.ndarray) for each in bounds)
-    if size == 2 and arrays and not through_scipy:
-        warn(
-            "bounds is a list of two arrays, which is read as a pair for each element and not as "
-            "[low, high]; to say which, pass scipy.optimize.Bounds(low, high) or a list of tuples"
-        )
-    if any(unit_of(side) is not None for each in bounds for side in each):
-        raise ValueError("a pair for each element cannot have units; pass the tuple (low, high)")
-    lows = [-np.inf if low is None else np.asarray(low).item() for low, _ in bounds]
-    highs = [np.inf if high is None else np.asarray(high).item() for _, high in bounds]
-    return np.reshape(lows, shape), np.reshape(highs, shape)
+    def moved(self, x: list[Array], moves: list[Any], stop_at_zero: bool = False) -> list[Array]:
+        """New arrays of x + moves, within the limits."""
+        arrays = []
+        for variable, old, move in zip(self.variables, x, moves, strict=True):
+            arrays.append(old.copy())
+            new, before = np.asarray(arrays[-1]), np.asarray(old)
+            np.add(new, move, out=new, casting="unsafe")
+            if stop_at_zero and variable.l1 is not None:  # where the penalty has its corner
+                crossed = (widened(new) * widened(before).conj()).real < 0
+                np.copyto(new, 0, "unsafe", where=crossed & (variable.l1 > 0))
+            if variable.frozen is not None:
+                np.copyto(new, before, where=variable.frozen)
+            variable.move_inside(new)
+        return arrays

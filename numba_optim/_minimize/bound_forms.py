@@ -1,0 +1,50 @@
+"""The ways in which `minimize` is given bounds, brought into the optimizers' one form."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from .._errors import warn
+from .._inputs.arrays import Array
+from .._inputs.limits import unit_of
+
+
+def _is_pair(value: Any, through_scipy: bool) -> bool:
+    sized = isinstance(value, Sequence) or (isinstance(value, np.ndarray) and value.ndim > 0)
+    pair = sized and len(value) == 2
+    return pair and all(np.size(s) == 1 if through_scipy else np.ndim(s) == 0 for s in value)
+
+
+def as_low_high(bounds: Any, x: list[Array], through_scipy: bool) -> Any:
+    """Any form of `bounds`, as one that the optimizers take. SciPy's callers mean L-BFGS-B's."""
+    bounds = list(bounds) if isinstance(bounds, Iterator) else bounds
+    listed = isinstance(bounds, Sequence | np.ndarray)
+    if not (listed and all(_is_pair(each, through_scipy) for each in bounds)):
+        return bounds
+    shape, size = x[0].shape, x[0].size if len(x) == 1 else None
+    if isinstance(bounds, tuple) and len(bounds) == 2 and not (through_scipy and size == 2):
+        if size != 2:
+            return bounds
+        raise ValueError(
+            "bounds is a tuple of two pairs and x has two elements, so it could be (low, high) or "
+            "a pair for each element; pass a list of pairs, or scipy.optimize.Bounds(low, high)"
+        )
+    if through_scipy and len(bounds) == 1:
+        shape, size = (), 1
+    if len(bounds) != size:
+        raise ValueError(
+            f"bounds has {len(bounds)} pairs, but x0 is not one array of {len(bounds)} elements; "
+            "pass a pair for each element, or the tuple (low, high)"
+        )
+    arrays = isinstance(bounds, list) and all(isinstance(each, np.ndarray) for each in bounds)
+    if size == 2 and arrays and not through_scipy:
+        warn(
+            "bounds is a list of two arrays, which is read as a pair for each element and not as "
+            "[low, high]; to say which, pass scipy.optimize.Bounds(low, high) or a list of tuples"
+        )
+    if any(unit_of(side) is not None for each in bounds for side in each):
+        raise ValueError("a pair for each element cannot have units; pass the tuple (low, high)")
+    lows = [-np.inf if low is None else np.asarray(low).item() for low, _ in bounds]
+    highs = [np.inf if high is None else np.asarray(high).item() for _, high in bounds]
+    return np.reshape(lows, shape), np.reshape(highs, shape)

@@ -1,0 +1,102 @@
+"""Gradients by finite differences, for a loss that comes without one."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from .._inputs.arrays import Array
+from .objective import Gradients, Objective, epsilon_of, widened
+from .variable import Variable
+
+RETRIES = 4  # of an element whose step turns out to be far too small, or too large
+
+
+def differentiate(
+    objective: Objective, variables: list[Variable], x: list[Array]
+) -> tuple[float, Gradients]:
+    """The loss and its gradient, in the convention that the optimizer has been told to expect."""
+    loss = objective.loss(x)
+    objective.njev += 1
+    gradients = []
+    for variable, array in zip(variables, x, strict=True):
+        gradient = np.zeros_like(widened(array))
+        if math.isfinite(loss):
+            _fill(gradient, objective, variable, x, np.asarray(array), loss)
+        gradients.append(gradient.conj() if variable.options["conjugate_grad"] else gradient)
+    return loss, gradients
+
+
+def _fill(
+    gradient: Array,
+    objective: Objective,
+    variable: Variable,
+    x: list[Array],
+    array: Array,
+    loss: float,
+) -> None:
+    """`array` is one of `x`. Each of its elements is moved in turn, and put back."""
+    epsilon = max(objective.epsilon, epsilon_of(array.dtype))
+    lows, highs = (np.broadcast_to(side, array.shape) for side in variable.interval())
+    is_complex = array.dtype.kind == "c"
+    parts = [(array.real, gradient.real), (array.imag, gradient.imag)] if is_complex else []
+    for position in np.flatnonzero(~np.broadcast_to(variable.options["frozen"], array.shape)):
+        index = np.unravel_index(position, array.shape)
+        size = float(abs(array[index]))
+        for values, slopes in parts or [(array, gradient)]:
+            centre = float(values[index])
+
+            def change(to: float) -> tuple[float, float]:
+                """How far the element moves, once rounded to its type, and how far the loss."""
+                values[index] = to  # noqa: B023
+                try:
+                    return float(values[index]) - centre, objective.loss(x) - loss  # noqa: B023
+                finally:
+                    values[index] = centre  # noqa: B023
+
+            interval = float(lows[index]), float(highs[index])
+            slopes[index] = _slope(change, centre, size, interval, loss, epsilon, objective.scheme)
+
+
+def _slope(
+    change: Callable[[float], tuple[float, float]],
+    centre: float,
+    size: float,
+    interval: tuple[float, float],
+    loss: float,
+    epsilon: float,
+    scheme: str | None,
+) -> float:
+    low, high = interval
+    if low >= high:
+        return 0.0
+    share = epsilon ** (1 / 2 if scheme == "2-point" else 1 / 3)
+    step, growth = share * (size or 1.0), 30.0
+    for _ in range(1 + RETRIES):
+        moves = [change(to) for to in _points(centre, step, low, high, scheme)]
+        largest = max(abs(rise) for _, rise in moves)
+        if size == 0 and loss != 0 and not largest <= 1e3 * share * abs(loss):
+            step *= 1e-4  # zero says nothing about the element's units, and they are small
+        elif 0 < size and step < share / 30 and largest <= 64 * epsilon * abs(loss):
+            # The element is near zero for its units, so the change was lost in rounding.
+            step, growth = min(step * growth, share), growth * growth
+        else:
+            break
+    moves = [(run, rise) for run, rise in dict(moves).items() if run != 0]
+    if len(moves) < 2:
+        return moves[0][1] / moves[0][0] if moves else 0.0
+    (a, rise_a), (b, rise_b) = moves  # the slope at 0 of the parabola through these and (0, 0)
+    return (rise_a / a * b - rise_b / b * a) / (b - a)
+
+
+def _points(centre: float, step: float, low: float, high: float, scheme: str | None) -> list[float]:
+    """Where to call the loss. Next to a bound, all the points lie on the roomier side."""
+    if scheme == "2-point":
+        if centre + step <= high:
+            return [centre + step]
+    elif low <= centre - step and centre + step <= high:
+        return [centre - step, centre + step]
+    reach = step if scheme == "2-point" else 2 * step
+    upward = high - centre >= centre - low
+    far = min(centre + reach, high) if upward else max(centre - reach, low)
+    return [far] if scheme == "2-point" else [(centre + far) / 2, far]

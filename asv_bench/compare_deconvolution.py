@@ -11,9 +11,9 @@ import scipy.fft
 
 from numba_optim import minimize
 
-RATES = (0.003, 0.01, 0.03, 0.1, 0.3, 1.0)
+RATES = (0.1, 0.3, 1.0, 3.0)
 SHARES = (1e-1, 1e-2, 1e-3)  # how far above the minimum the loss may be
-STEPS = 250
+STEPS = 160
 
 
 def make_loss(side):

@@ -30,9 +30,11 @@ def installed(*modules):
 
 
 PRESENT = {
-    "peers": lambda: installed("torch", "optax", "equinox", "sklearn", "keras", "transformers"),
+    "peers": lambda: installed(
+        "torch", "optax", "equinox", "sklearn", "keras", "transformers", "iminuit"
+    ),
     "examples": lambda: installed(
-        "autograd", "matplotlib", "sklearn", "tqdm", "astropy", "omegaconf"
+        "autograd", "matplotlib", "sklearn", "tqdm", "astropy", "omegaconf", "lmfit", "pandas"
     ),
     "mpi": lambda: installed("mpi4py") and shutil.which("mpiexec"),
     "standin": standin.target,

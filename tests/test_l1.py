@@ -137,7 +137,7 @@ def test_l1_equals_scikit_learns_lasso(positive, lr):
 
     bounds = (0, None) if positive else None
     result = minimize(
-        loss, np.zeros(40), jac=True, lr=lr, l1=0.1, bounds=bounds, gtol=1e-8, maxiter=5000
+        loss, np.zeros(40), jac=True, lr=lr, l1=0.1, bounds=bounds, gtol=1e-10, maxiter=5000
     )
     assert result.success
     assert_close(result.x, lasso.coef_, 1e-7)

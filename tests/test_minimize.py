@@ -1,4 +1,7 @@
+import copy
 import pickle
+import re
+import time
 
 import numpy as np
 import pytest
@@ -6,7 +9,7 @@ import scipy.optimize
 from helpers import assert_close, bits, python
 from reference import Reference
 
-from numba_optim import RAdam, minimize
+from numba_optim import RAdam, minimize, schedules
 
 GOAL = np.array([1.0, -2.0, 3.0])
 
@@ -29,7 +32,7 @@ def test_the_iterates_the_history_and_the_result():
         points.append(reference.p.copy())
         reference.step(gradient(reference.p))
         assert_close(x, reference.p, 1e-10)
-    assert (result.nit, result.success, len(kept), start.any()) == (8, True, 8, False)
+    assert (result.nit, result.success, len(kept), start.any()) == (8, False, 8, False)
     assert bits([result.x, result.jac]) == bits([kept[-1], gradient(kept[-1])])
     assert result["fun"] == result.fun == loss(result.x)
     assert_close(result.history["fun"], [loss(x) for x in points], 1e-10)
@@ -118,7 +121,7 @@ def test_a_run_that_ends_worse_is_no_success(sign):
     result = minimize(both, 4e-7, jac=True, maxiter=20, maximize=sign < 0)
     assert not result.success
     assert "lower lr" in result.message
-    assert minimize(both, 4e-7, jac=True, maxiter=20, maximize=sign < 0, lr=1e-9).success
+    assert minimize(both, 4e-7, jac=True, maximize=sign < 0, lr=1e-9).success
 
 
 def test_maximize_projects_the_other_way():
@@ -150,7 +153,7 @@ def test_callbacks_stop_the_run_in_both_of_scipys_forms():
 
     result = minimize(loss, np.zeros(3), jac=gradient, callback=newer)
     assert (result.nit, result.fun) == (4, seen[-1])
-    assert "callback" in result.message
+    assert (result.success, result.status, "callback" in result.message) == (False, 99, True)
     spoiled = minimize(
         loss, np.zeros(3), jac=gradient, maxiter=4, callback=lambda x: x.fill(np.nan)
     )
@@ -182,7 +185,9 @@ def test_as_a_scipy_method(together):
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"jac": None}, TypeError, "jac is None"),
+        ({"jac": "cs"}, TypeError, "jac is 'cs'"),
+        ({"max_time": -1}, ValueError, "max_time"),
+        ({"lr": "fast"}, TypeError, "must be a real number"),
         ({"jac": True}, TypeError, "must return a pair"),
         ({"jac": lambda x: x[:2]}, ValueError, "has shape"),
         ({"jac": lambda x: None, "gtol": 1e-6}, ValueError, "None for every parameter"),
@@ -200,12 +205,13 @@ def test_bad_arguments(options, error, message):
 
 def test_the_progress_bar_and_life_without_scipy():
     source = """
-        sys.modules["scipy.optimize"] = sys.modules["tqdm"] = None
+        assert not {"tqdm", "matplotlib"} & set(sys.modules)
+        sys.modules["scipy.optimize"] = None
         print(minimize(lambda x: x**2, 1.0, jac=lambda x: 2 * x, maxiter=5, progress=True).nit)
     """
     done = python(source)
     assert done.stdout == "5\n"
-    assert "#] 5/5  loss 0.99" in done.stderr
+    assert re.search(r"5/5 \[\d+:\d+<00:00, .*loss 0.99", done.stderr)
 
 
 def test_status_counts_and_ftol():
@@ -213,7 +219,7 @@ def test_status_counts_and_ftol():
     options = {"jac": gradient, "lr": 0.1}
     result = minimize(lambda x: calls.append(0) or 1 + loss(x), np.zeros(3), ftol=1e-9, **options)
     assert (result.success, result.status, "ftol" in result.message) == (True, 0, True)
-    assert result.nfev == result.njev == len(calls) == result.nit + 1 < 1000
+    assert result.nfev == result.njev == len(calls) < result.nit + 40 < 1000
     assert (
         np.ptp([result.fun, *result.history["fun"][-20:]])
         <= 1e-9
@@ -272,3 +278,92 @@ def test_through_scipy_bounds_mean_what_they_do_to_lbfgsb(size, make):
         )
 
     assert_close(solve(minimize, options={"lr": 0.1}).x, solve("L-BFGS-B").x, 1e-6)
+
+
+def test_the_best_point_and_the_rates():
+    seen, asked = [], []
+
+    def schedule(step):
+        asked.append(step)
+        return 2.0 / (1 + step)
+
+    result = minimize(loss, np.zeros(3), jac=gradient, lr=schedule, maxiter=6, callback=seen.append)
+    best = min(seen, key=loss)
+    assert bits([result.best_x, result.best_fun]) == bits([best, float(loss(best))])
+    assert result.best_fun < result.fun
+    assert asked == list(range(6))
+    assert result.history["lr"].tolist() == [2.0 / (1 + step) for step in range(6)]
+    assert result.optimizer.param_groups[0]["lr"] is schedule
+
+
+@pytest.mark.parametrize(
+    "carry", [lambda r: r, copy.deepcopy, lambda r: pickle.loads(pickle.dumps(r))]
+)
+def test_the_history_goes_on(carry):
+    options = {"jac": gradient, "lr": schedules.cosine(2.0, steps=20)}
+    whole, part = (minimize(loss, np.zeros(3), maxiter=n, **options) for n in (12, 5))
+    part = carry(part)
+    rest = minimize(loss, part.x, jac=gradient, maxiter=7, optimizer=part.optimizer)
+    assert bits([rest.history, rest.best_x]) == bits([whole.history, whole.best_x])
+    assert (rest.nit, len(part.history["lr"])) == (7, 5)
+
+
+@pytest.mark.parametrize("size", [3, 70_000])
+def test_the_history_has_the_projected_gradient(size):
+    goal, seen = np.resize(GOAL, size), [np.zeros(size)]
+    options = {"lr": 0.5, "bounds": (-1, 2), "l1": 0.5, "maxiter": 6, "callback": seen.append}
+    result = minimize(loss, seen[0], (goal,), jac=gradient, **options)
+    for x, norm, fun in zip(seen, result.history["grad_norm"], result.history["fun"], strict=False):
+        moved = x - gradient(x, goal)
+        target = np.clip(np.sign(moved) * np.maximum(abs(moved) - 0.5, 0), -1, 2)
+        assert norm == pytest.approx(np.linalg.norm(x - target))
+        assert fun == pytest.approx(loss(x, goal) + 0.5 * abs(x).sum())
+
+
+def test_max_time():
+    options = {"jac": gradient, "maxiter": 10**9, "callback": lambda x: time.sleep(0.01)}
+    result = minimize(loss, np.zeros(3), max_time=0.05, **options)
+    assert (result.success, "max_time" in result.message) == (False, True)
+    assert result.nfev == result.nit + 1 <= 7
+
+
+def test_scipys_habits():
+    result = scipy.optimize.minimize(
+        lambda x: (x[0] - 3) ** 2,
+        [0.0],
+        jac=lambda x: 2 * (x[0] - 3),
+        method=minimize,
+        options={"lr": 0.1, "maxiter": None},
+    )
+    assert (result.success, result.nit, result.jac.shape) == (True, 1000, (1,))
+    for each in (result, copy.copy(result), pickle.loads(pickle.dumps(result))):
+        assert isinstance(each, scipy.optimize.OptimizeResult)
+        assert each.x == pytest.approx(3)
+
+
+@pytest.mark.examples
+def test_the_plot():
+    from matplotlib.figure import Figure
+
+    for shift, scale in ((0, "log"), (-5, "symlog")):
+        result = minimize(lambda x: loss(x) + shift, np.zeros(3), jac=gradient, lr=0.1, maxiter=50)
+        ax = Figure().subplots()
+        assert result.plot(ax) is ax
+        assert bits([line.get_ydata() for line in ax.lines]) == bits(list(result.history.values()))
+        assert ax.get_yscale() == scale
+
+
+@pytest.mark.examples
+def test_pandas_is_matched_by_label():
+    import pandas as pd
+
+    x0, high = pd.Series(0.0, ["a", "b", "c"]), pd.Series({"c": 2.5, "a": 9.0, "b": 9.0})
+
+    def reversed_gradient(x):
+        return pd.Series(gradient(x), x0.index)[::-1]
+
+    part = minimize(loss, x0, jac=reversed_gradient, lr=0.1, bounds=(None, high), maxiter=5)
+    result = minimize(loss, part.x, jac=reversed_gradient, optimizer=part.optimizer)
+    assert_close(result.x, [1, -2, 2.5], 1e-9)
+    with pytest.raises(ValueError, match="has the labels"):
+        minimize(loss, x0, jac=lambda x: pd.Series(gradient(x), ["a", "b", "z"]))

@@ -173,9 +173,9 @@ def _add_probe(
         step = 0.0 if point.jac[slot] is None else steps[slot]
         return signs * (step * (1 + 1j) if problem.variables[slot].is_complex else step)
 
-    there = problem.evaluate(problem.moved(point.x, [signed(k) for k in range(len(sums))]))
-    slopes = problem.smooth_slopes(there) if there.finite else smooth
-    del there
+    x = problem.moved(point.x, [signed(slot) for slot in range(len(sums))])
+    slopes = problem.slopes_at(x) or smooth
+    del x
     for total, after, before in zip(sums, slopes, smooth, strict=True):
         total += abs(after - before) ** 2
 

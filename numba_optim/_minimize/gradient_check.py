@@ -125,9 +125,11 @@ class _Line(NamedTuple):
         for _ in range(ATTEMPTS):
             far, near = self.difference(direction, step), self.difference(direction, step / 2)
             # Their difference shows the error that is due to curvature, and mostly removes it.
-            measured, claimed, conjugated, largest = (4 * near - far) / 3
+            measured, claimed, conjugated, _ = (4 * near - far) / 3
             bent = abs((near - far)[0] - (near - far)[1])
-            rounding = 4 * self.epsilon * max(abs(largest), abs(self.loss)) / step
+            # Both the loss and x are rounded, and at a minimum of zero only the latter shows.
+            level = max(far[3], abs(self.loss)) + abs(far[3] - abs(self.loss)) / step
+            rounding = 4 * self.epsilon * level / step
             doubt = bent + rounding if math.isfinite(bent + rounding) else math.inf
             tried.append(_Slope(*map(float, (measured, claimed, conjugated, terms, doubt))))
             wanted = tolerance * max(terms, abs(measured))

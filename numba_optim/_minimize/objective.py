@@ -70,9 +70,9 @@ class Objective:
         """For the user's functions, which may keep it or change it."""
         return x[0].copy() if self._is_lone else rebuild(self._root, [each.copy() for each in x])
 
-    def _call(self, function: Any, x: list[Array]) -> Any:
+    def _call(self, function: Any, x: list[Array], copy: bool = True) -> Any:
         try:
-            return function(self.copied_tree(x), *self._args)
+            return function(self.copied_tree(x) if copy else self.as_tree(x), *self._args)
         except Exception as error:
             self.failure = error
             raise
@@ -82,14 +82,15 @@ class Objective:
         returned = self._call(self._fun, x)
         return self._as_loss(_as_pair(returned)[0] if self._jac is True else returned)
 
-    def loss_and_gradients(self, x: list[Array]) -> tuple[float, Gradients]:
+    def loss_and_gradients(self, x: list[Array], keep: bool = True) -> tuple[float, Gradients]:
+        """Without `keep`, the last call gets the arrays themselves, and may change them."""
         self.nfev += 1
         self.njev += 1
-        loss = self._call(self._fun, x)
+        loss = self._call(self._fun, x, keep or self._jac is not True)
         if self._jac is True:
             loss, tree = _as_pair(loss)
         else:
-            tree = self._call(self._jac, x)
+            tree = self._call(self._jac, x, keep)
         value = float(loss) if isinstance(loss, float) else self._as_loss(loss)
         if self._is_lone and tree is not None:
             return value, [self._dense(tree, x[0], 0)]

@@ -29,6 +29,7 @@ class Headroom(NamedTuple):
     position: int  # its place there,
     distance: float  # and how far it moves
     miss: float  # that move as a share of where it ends, or 0 if it ends at zero
+    is_flat: bool  # the curvature fades toward the minimum, as that of x⁴ does
     at_corner: bool  # the loss has a corner here, so that its gradient never vanishes
     contradicted: bool  # the loss rose where its gradient said that it would fall
 
@@ -45,7 +46,8 @@ class _Search:
 
     def __init__(self, problem: Problem, point: Point, start: list[Array], tolerance: float):
         self.problem, self.origin, self.point, self.tolerance = problem, point, point, tolerance
-        self.start, self.at_corner, self.contradicted = start, False, False
+        self.start = start
+        self.is_flat = self.at_corner = self.contradicted = False
         # The most that a difference of the loss has disagreed with the gradient, and the move
         # that would lower the loss if that difference were right.
         self.mismatch: tuple[float, Array] | None = None
@@ -72,16 +74,14 @@ class _Search:
         slopes, frees = self.problem.steepest_slopes(self.point)
         return self.flat(slopes), np.broadcast_to(self.spread(frees), (int(self.ends[-1]),))
 
-    def change_of_slope(self, there: Point) -> Array | None:
-        if not there.finite:
-            return None
-        change = self.flat(self.problem.smooth_slopes(there))
+    def change_of_slope(self, slopes: list[Array]) -> Array:
+        """It overwrites `slopes`."""
+        change = self.flat(slopes)
         change -= self.flat(self.problem.smooth_slopes(self.point))
         return change
 
     def run(self, hopeless: float) -> Headroom:
-        frozen = [np.broadcast_to(v.options["frozen"], v.shape) for v in self.problem.variables]
-        unknowns = sum(n * np.count_nonzero(~f) for n, f in zip(self.parts, frozen, strict=True))
+        unknowns = self.problem.count_unknowns() * max(self.parts)
         solve = self.newton if unknowns <= FULL_HESSIAN else self.conjugate_gradients
         promised, step, sizes = solve(hopeless)
         step += self.flat(self.point.x)
@@ -94,14 +94,14 @@ class _Search:
         position = (place - (int(self.ends[slot - 1]) if slot else 0)) // self.parts[slot]
         distance = float(abs(step[place])) if step.size else 0.0
         end = abs(self.flat(self.origin.x)[place] + step[place]) if step.size else 0.0
-        miss = 0.0 if end <= 1e-3 * distance else float(distance / end)
+        miss = 0.0 if end <= 1e-2 * distance else float(distance / end)
         miss = miss if unknowns <= FULL_HESSIAN else shift  # whose ends are not exact enough
-        flags = self.at_corner, self.contradicted
+        flags = self.is_flat, self.at_corner, self.contradicted
         return Headroom(found, promised, shift, slot, position, distance, miss, *flags)
 
-    def attempt(self, step: Array) -> bool:
-        """Move by `step` if the cost is lower there."""
-        x = self.moved(step, stop_at_zero=True)
+    def attempt(self, step: Array, times: float = 1.0) -> bool:
+        """Move by so many times `step`, if the cost is lower there."""
+        x = self.moved(step * times, stop_at_zero=True)
         if self.problem.objective.scheme and self.problem.cost_at(x) >= self.point.cost:
             return False
         there = self.problem.evaluate(x)
@@ -109,8 +109,11 @@ class _Search:
             self.point = there
         return improved
 
-    def follow(self, step: Array, fall: float) -> None:
-        """Search along `step`, over which the cost would fall by `fall` if it were straight."""
+    def follow(self, step: Array, fall: float, worth: float) -> None:
+        """Search along `step`, over which the cost would fall by `fall` if it were straight.
+
+        It looks beyond `step` too, if that fall is at least `worth` tolerances.
+        """
         rises: list[float] = []  # the slope along `step` at each point that was no lower
         share = 1.0
         while len(rises) < 7:
@@ -120,6 +123,7 @@ class _Search:
                 break
             slopes = self.problem.steepest_slopes(there)[0]
             rises.append(float(self.flat(slopes) @ step) if there.finite else math.nan)
+            del there, slopes
             if share * fall <= 0.01 * self.tolerance:
                 self.contradicted = len(rises) > 2 and rises[-1] < -fall / 2
                 break
@@ -128,10 +132,10 @@ class _Search:
         is_level = len(rises) > 1 and 0 < rises[-2] < 2 * rises[-1]
         self.at_corner = is_level and share * fall <= self.tolerance
         # Newton's step falls short where the curvature fades, as toward the minimum of x⁴.
-        for _ in range(0 if rises or fall < 1e-3 * self.tolerance else 3):
-            if not self.attempt(share * 2 * step):
+        for _ in range(0 if rises or fall < worth * self.tolerance else 3):
+            if not self.attempt(step, 2 * share):
                 break
-            share *= 3
+            share, self.is_flat = 3 * share, True
 
     def newton(self, hopeless: float) -> tuple[float, Array, Array]:
         """The fall that is still promised, the step to it, and the elements' sizes."""
@@ -162,7 +166,7 @@ class _Search:
             if promised < (1e-4 if number else 1e-8) * self.tolerance:
                 break
             before = self.point
-            self.follow(step, 2 * promised)
+            self.follow(step, 2 * promised, worth=1e-3)
             if self.point is not before:
                 step = np.zeros(size.size)
             if self.origin.cost - self.point.cost > hopeless:
@@ -199,7 +203,8 @@ class _Search:
             cuts = [abs((self.flat(x) - here - sign * step) / size).sum() for sign, x in sides]
             for sign, x in sides[::-1] if cuts[0] > cuts[1] + 0.01 * share else sides:
                 there = self.problem.evaluate(x)
-                if (change := self.change_of_slope(there)) is not None:
+                if there.finite:
+                    change = self.change_of_slope(self.problem.smooth_slopes(there))
                     column = basis.T @ (change * size)[free] * (sign / share)
                     self.note_mismatch(there, self.flat(x) - here, slope + change / 2)
                     break
@@ -239,11 +244,10 @@ class _Search:
         product, share = float(residual @ direction), difference_step(self.problem)
         while len(gains) <= ITERATIONS and product > 0 and sum(gains) <= hopeless:
             reach = 1 / float((abs(direction) / size).max())  # which moves an element by its size
-            x = self.moved(direction * (share * reach))
-            change = self.change_of_slope(self.problem.evaluate(x))
-            del x
-            if change is None:
+            slopes = self.problem.slopes_at(self.moved(direction * (share * reach)))
+            if slopes is None:
                 break
+            change = self.change_of_slope(slopes)
             change *= free
             change /= share * reach
             curvature = float(direction @ change)
@@ -251,11 +255,11 @@ class _Search:
             step += length * direction
             gains.append(length * product / 2)
             if curvature * reach <= product:  # the loss is straight, or bends down
-                self.attempt(direction * (3 * self.tolerance / product))
+                self.attempt(direction, 3 * self.tolerance / product)
                 break
             change *= length
             residual -= change
-            del change
+            del change, slopes
             product, before = float(residual @ (residual * weight)), product
             direction *= product / before
             direction += residual * weight
@@ -263,10 +267,12 @@ class _Search:
                 gains += [0.0] * len(gains)  # it has converged, so there is no tail to allow for
                 break
         del residual, direction
+        largest = [float(abs(widened(x)).max(initial=0)) for x in self.point.x]
+        size = self.spread([each or 1.0 for each in largest])
         if not sum(gains):
             return 0.0, step, size
         before_search = self.point
-        self.follow(step, 2 * sum(gains))
+        self.follow(step, 2 * sum(gains), worth=1.0)
         # Later iterations would have gained more, the more the last half of these did.
         tail = 4 * sum(gains[len(gains) // 2 + 1 :])
         promised = max(sum(gains) - (before_search.cost - self.point.cost), 0.0) + tail

@@ -97,6 +97,11 @@ class Problem:
         powers = {None: 1.0, "2-point": 1 / 2, "3-point": 2 / 3}
         return math.pow(self.epsilon, powers[self.objective.scheme])
 
+    def count_unknowns(self) -> int:
+        """The elements that are not frozen."""
+        frozen = (np.broadcast_to(each.options["frozen"], each.shape) for each in self.variables)
+        return sum(mask.size - int(np.count_nonzero(mask)) for mask in frozen)
+
     def evaluate(self, x: list[Array] | None = None) -> Point:
         """At `x`, which the point keeps, or at a copy of the optimizer's parameters."""
         x = [array.copy() for array in self.x] if x is None else x
@@ -120,6 +125,16 @@ class Problem:
         finite = math.isfinite(total + others) or self.first_nonfinite(x, jac) is None
         fun, cost = self._with_terms(x, fun) if self._has_terms else (fun, self.sign * fun)
         return Point(x, fun, cost, jac, math.sqrt(total), finite and math.isfinite(fun))
+
+    def slopes_at(self, x: list[Array]) -> list[Array] | None:
+        """`smooth_slopes`, or None if they are not finite. To spare a copy, it may spoil `x`."""
+        if self.objective.scheme or any(each.l2 for each in self.variables):
+            point = self.evaluate(x)
+        else:
+            fun, jac = self.objective.loss_and_gradients(x, keep=False)
+            point = Point(x, fun, fun, jac, math.nan, math.isfinite(fun))
+        slopes = self.smooth_slopes(point)
+        return slopes if point.finite and all(np.isfinite(each).all() for each in slopes) else None
 
     def cost_at(self, x: list[Array]) -> float:
         """Without the gradient, where that saves calls. It is inf in place of NaN."""

@@ -9,11 +9,11 @@ import numpy as np
 
 from .._inputs.arrays import Array
 from .._inputs.rates import Programmable, rate
-from .auto_rate import AutoRate, Chosen
+from .auto_rate import AutoRate, Chosen, make_control
 from .outcome import EarlierRun
 from .problem import Point, Problem
 from .verdict import (
-    NEAR_ZERO,
+    NEAR_FLAT_ZERO,
     NOT_FINITE,
     OUT_OF_TIME,
     RECENT,
@@ -90,7 +90,10 @@ class Run:
             self._costs, self.best = earlier.costs.tolist(), earlier.best
         self._judge = Judge(problem, point, self._costs, is_automatic=chosen is not None)
         self._rates = RateLog(problem)
-        self._auto = AutoRate(problem, chosen, point) if chosen and point.finite else None
+        self._auto = make_control(problem, chosen, point) if chosen and point.finite else None
+        if self._auto:
+            self.best = point.cost, point.fun, []  # it keeps the best point itself
+            self._auto.breaks_ties = stopping.gtol is not None
         self._next_look = 0  # the step before which no more calls are spent on a verdict
         self._fresh_start_cost = math.inf
 
@@ -142,13 +145,13 @@ class Run:
             self.losses.append(point.fun)
             self._norms.append(point.norm)
             self._costs.append(point.cost)
-            ends_window = None
+            ends_window = False
             if auto:
-                self._rates.values.append(auto.rate)
-                ends_window = auto.observe(point, following)
+                self._rates.values.append(auto.lr)
+                following, ends_window = auto.observe(point, following)
             elif following.cost < self.best[0]:
                 self.best = following.cost, following.fun, following.x
-            self.point = ends_window or following
+            self.point = following
             del point, following  # since the verdict needs the room
             if bar is not None:
                 bar.set_postfix_str(f"loss {self.point.fun:.6g}", refresh=False)
@@ -180,7 +183,7 @@ class Run:
         steps = len(self.losses)
         if steps < self._next_look:
             return None
-        self._next_look = steps + max(RECENT, steps // 2)
+        self._next_look = min(steps + max(RECENT, steps // 2), self._stopping.maxiter)
         point = self._auto.best if self._auto else self.point
         verdict = self._judge.judge(point, self._rates.up_to(steps), tolerance)
         return verdict if verdict.status == SUCCESS else None
@@ -193,7 +196,7 @@ class Run:
         is_level = highest - lowest <= ftol * abs(self.point.cost)
         # A loss that heads for zero never levels off. While it falls fast, it is cheap to go on.
         is_slow = highest - lowest <= 0.1 * abs(self.point.cost)
-        share = min(ftol, NEAR_ZERO) if is_slow else min(ftol**2, 1e-14)
+        share = min(ftol, NEAR_FLAT_ZERO) if is_slow else min(ftol**2, 1e-14)
         if not (is_level or self._judge.is_near_zero(max(highest, -lowest), share)):
             return None
         if verdict := self._look(min(TOLERANCE, max(10 * ftol, 1e-6))):

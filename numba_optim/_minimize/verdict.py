@@ -13,6 +13,7 @@ from .problem import Point, Problem
 SUCCESS, UNFINISHED, NOT_FINITE, WORSE, OUT_OF_TIME, STOPPED = 0, 1, 2, 3, 4, 99  # 99 is SciPy's
 TOLERANCE = 3e-3  # at a minimum, the loss can fall by no more than this share of itself
 NEAR_ZERO = 1e-8  # a loss that heads for zero is there once it is this share of its first value
+NEAR_FLAT_ZERO = 2e-7  # the same where the curvature fades too, since that approach never ends
 SAMPLES = 10  # of a noisy loss at one point
 RECENT = 20  # the steps that show what the loss is doing now
 
@@ -39,7 +40,7 @@ class Judge:
         # The user's own arrays, which cost no memory.
         self._start = [np.asarray(leaf.value) for leaf in problem.objective.leaves]
 
-    def is_near_zero(self, cost: float, share: float = NEAR_ZERO) -> bool:
+    def is_near_zero(self, cost: float, share: float = NEAR_FLAT_ZERO) -> bool:
         return abs(cost) <= share * (self._first_cost - cost)
 
     def judge(self, point: Point, rates: list[float], tolerance: float = TOLERANCE) -> Verdict:
@@ -87,16 +88,17 @@ class Judge:
         if fall <= allowed:
             # A constant in the loss makes any fall look small, so it is held against the run's too.
             is_close = fall <= max(1e-2 * progress, rounding) or headroom.shift <= 1e-2
-            return headroom, is_close or (fall <= 1e-3 * allowed and headroom.shift < 0.5)
+            return headroom, is_close or (fall <= 1e-3 * allowed and headroom.shift < 0.1)
         resolution = max(16 * problem.epsilon, 10 * problem.gradient_error, 1e-12)
         if headroom.shift <= resolution and not headroom.contradicted:
             return headroom, True
         # A loss that can fall to zero can always fall by all of itself. What counts then is that
         # it is tiny beside its first value, and that x hardly has to move.
         reaches_zero = abs(point.cost - headroom.found) <= 1e-3 * fall
-        if reaches_zero and fall <= NEAR_ZERO * progress and headroom.miss <= 2e-2:
+        share = NEAR_FLAT_ZERO if headroom.is_flat and headroom.miss > 0 else NEAR_ZERO
+        if reaches_zero and fall <= share * progress and headroom.miss <= 2e-2:
             return headroom, True
-        is_rounding = fall <= 1e-15 * progress and headroom.miss <= 1e-4
+        is_rounding = fall <= 1e-13 * progress and headroom.miss <= 1e-4
         return headroom, is_rounding or fall <= 1e-28 * progress
 
     def _probe_with_three_points(

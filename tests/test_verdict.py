@@ -1,0 +1,153 @@
+"""`success` means that x is at a minimum, and otherwise `message` says why it is not."""
+
+import numpy as np
+import pytest
+import scipy.optimize
+from helpers import assert_close
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.optimize import rosen, rosen_der
+
+from numba_optim import AdamW, minimize
+from numba_optim.schedules import cosine, warmup
+
+
+def bowl(x, scale=1.0, offset=0.0):
+    return scale * np.sum((x - 3) ** 2) + offset, scale * 2 * (x - 3)
+
+
+def test_rosenbrock_with_the_defaults_is_still_falling():
+    result = scipy.optimize.minimize(rosen, [-1.2, 1], jac=rosen_der, method=minimize)
+    assert (result.success, result.status, result.nit) == (False, 1, 1000)
+    assert "still falling" in result.message
+    assert result.nfev < 1050
+
+
+@pytest.mark.parametrize("size", [2, 100])
+@pytest.mark.parametrize(
+    ("args", "options", "cause"),
+    [
+        ((), {}, "the rate is too small"),
+        ((1.0, 1e9), {}, "the rate is too small"),
+        ((), {"lr": cosine(1e-3, steps=500), "ftol": 1e-9}, "decayed too soon"),
+        ((1e-20,), {"lr": 0.1, "ftol": 1e-6}, "eps swamps the gradient of parameter 'param'"),
+        ((), {"lr": 0.7, "betas": (0, 0)}, "oscillates"),
+        ((), {"lr": 0.1, "optimizer": AdamW}, "weight_decay"),
+    ],
+)
+def test_the_cause_is_named(size, args, options, cause):
+    result = minimize(bowl, np.zeros(size), args, jac=True, **options)
+    assert (result.success, result.status) == (False, 1)
+    assert cause in result.message
+
+
+def test_the_parameter_to_blame_is_named():
+    def both(x):
+        grads = {"near": 2 * (x["near"] - 1), "far": 2e-8 * (x["far"] - 1e4)}
+        return (x["near"] - 1) ** 2 + 1e-8 * (x["far"] - 1e4) ** 2, grads
+
+    result = minimize(both, {"near": 0.0, "far": 1.0}, jac=True, lr=0.05)
+    assert not result.success
+    assert "parameter 'far'" in result.message
+
+
+def test_a_nan_is_named_with_its_index():
+    def both(x):
+        grads = {"a": np.ones(2), "b": -np.ones((2, 3))}
+        grads["b"][1, 2] = np.nan if x["b"][1, 2] > 0.25 else -1
+        return x["a"].sum() - x["b"].sum(), grads
+
+    result = minimize(both, {"a": np.zeros(2), "b": np.zeros((2, 3))}, jac=True, lr=0.1)
+    assert (result.status, result.nit) == (2, 2)
+    assert "the gradient of parameter 'b' at index [1, 2] is nan" in result.message
+
+
+def test_ftol_waits_for_a_warm_up():
+    options = {"lr": warmup(0.01, steps=2000), "ftol": 1e-3, "maxiter": 5000}
+    result = minimize(bowl, np.zeros(2), jac=True, **options)
+    assert (result.success, "ftol" in result.message, result.nit < 5000) == (True, True, True)
+    assert_close(result.x, [3, 3], 1e-5)
+
+
+@pytest.mark.parametrize("size", [1, 100])
+def test_a_minimum_of_zero_meets_ftol(size):
+    def quartic(x):
+        return np.sum((x - 1) ** 4), 4 * (x - 1) ** 3
+
+    result = minimize(quartic, np.zeros(size), jac=True, lr=0.1, ftol=1e-6, maxiter=5000)
+    assert (result.success, "ftol" in result.message, result.nit < 3000) == (True, True, True)
+    assert_close(result.x, np.ones(size), 0.02)
+
+
+def minibatches(seed, limit=np.inf):
+    random = np.random.default_rng(seed)
+    design = random.normal(size=(500, 5))
+    data, calls = design.sum(axis=1) + 0.5 * random.normal(size=500), []
+
+    def both(w):
+        calls.append(0)
+        if len(calls) > limit:
+            raise StopIteration
+        rows = random.integers(0, 500, 16)
+        residual = design[rows] @ w - data[rows]
+        return residual @ residual / 16, design[rows].T @ residual / 8
+
+    return both
+
+
+@pytest.mark.parametrize(
+    ("start", "lr", "limit", "success"),
+    [
+        (0.0, 0.05, np.inf, True),
+        (1.0, 0.01, np.inf, True),
+        (0.0, 1e-4, np.inf, False),
+        (0.0, 0.05, 401, True),
+        (0.0, 0.002, 401, False),
+    ],
+)
+def test_a_noisy_loss_is_a_success_once_it_has_levelled_off(start, lr, limit, success):
+    for seed in range(20):
+        both = minibatches(seed, limit)
+        result = minimize(both, np.full(5, start), jac=True, lr=lr, maxiter=400)
+        assert result.success == success, (seed, result.message)
+
+
+def test_a_saddle_a_plateau_and_a_wrong_gradient_are_no_minima():
+    def product(x):
+        return (x[0] * x[1] - 1) ** 2, 2 * (x[0] * x[1] - 1) * x[::-1]
+
+    def plateau(x):
+        return (np.exp(-x) - 0.5) ** 2, -2 * (np.exp(-x) - 0.5) * np.exp(-x)
+
+    assert not minimize(product, [0.0, 0.0], jac=True, maxiter=30).success
+    assert minimize(product, [2.0, 3.0], jac=True, lr=0.1).success  # one of a whole curve of minima
+    assert not minimize(plateau, 50.0, jac=True, maxiter=30).success
+    wrong = minimize(lambda x: bowl(x)[0], [0.0], jac=lambda x: 2 * (x - 4), lr=0.1)
+    assert (wrong.success, "check_gradient" in wrong.message) == (False, True)
+
+
+def test_a_corner_and_l2_decay_have_minima_too():
+    def corner(x):
+        return 1 + abs(x - 3).sum(), np.sign(x - 3)
+
+    assert minimize(corner, np.zeros(3), jac=True, lr=cosine(0.1, steps=1000)).success
+    decayed = minimize(bowl, np.zeros(3), jac=True, lr=0.1, weight_decay=0.5)
+    assert decayed.success
+    assert_close(decayed.x, [2.4] * 3, 1e-9)
+
+
+@given(st.integers(0, 2**32), st.integers(1, 9), st.sampled_from([1e-9, 1e-5, 0.02, 10.0]))
+def test_the_verdict_on_a_narrow_valley_in_any_units(seed, size, excess):
+    random = np.random.default_rng(seed)
+    units, scale = 10 ** random.uniform(-7, 5, size), 10 ** random.uniform(-12, 12)
+    turn = np.linalg.qr(random.normal(size=(size, size)))[0]
+    design = np.geomspace(1, 1e4, size)[:, None] * turn
+    start = units * (5 + turn[0] * excess**0.5)  # along the valley's floor
+
+    def both(x):
+        residual = design @ (x / units - 5)
+        return scale * (1 + residual @ residual), scale * 2 * residual @ design / units
+
+    result = minimize(both, start, jac=True, maxiter=0)
+    assert result.success == (excess < 0.01)
+    assert result.nfev < 60

@@ -308,16 +308,19 @@ def test_the_history_goes_on(carry):
     assert (rest.nit, len(part.history["lr"])) == (7, 5)
 
 
-@pytest.mark.parametrize("size", [3, 70_000])
-def test_the_history_has_the_projected_gradient(size):
-    goal, seen = np.resize(GOAL, size), [np.zeros(size)]
-    options = {"lr": 0.5, "bounds": (-1, 2), "l1": 0.5, "maxiter": 6, "callback": seen.append}
+@pytest.mark.parametrize("l1", [0, 0.5])
+@pytest.mark.parametrize(
+    ("size", "dtype", "low"), [(3, "f8", -1), (1003, "f4", np.linspace(-2, 0, 1003))]
+)
+def test_the_history_has_the_projected_gradient(size, dtype, low, l1):
+    goal, seen = np.resize(GOAL, size).astype(dtype), [np.zeros(size, dtype)]
+    options = {"lr": 0.5, "bounds": (low, 2), "l1": l1, "maxiter": 6, "callback": seen.append}
     result = minimize(loss, seen[0], (goal,), jac=gradient, **options)
     for x, norm, fun in zip(seen, result.history["grad_norm"], result.history["fun"], strict=False):
         moved = x - gradient(x, goal)
-        target = np.clip(np.sign(moved) * np.maximum(abs(moved) - 0.5, 0), -1, 2)
-        assert norm == pytest.approx(np.linalg.norm(x - target))
-        assert fun == pytest.approx(loss(x, goal) + 0.5 * abs(x).sum())
+        target = np.clip(np.sign(moved) * np.maximum(abs(moved) - l1, 0), low, 2)
+        assert norm == pytest.approx(np.linalg.norm(x - target), rel=1e-5)
+        assert fun == pytest.approx(loss(x, goal) + l1 * abs(x).sum(), rel=1e-5)
 
 
 def test_max_time():

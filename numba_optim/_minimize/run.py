@@ -57,8 +57,9 @@ class RateLog:
     def up_to(self, steps: int) -> list[float]:
         if not callable(self._lr):
             self.values += [self._lr] * (steps - len(self.values))
-        while len(self.values) < steps:
-            self(self._first + len(self.values))
+        else:
+            missing = range(self._first + len(self.values), self._first + steps)
+            self.values += map(self._lr, missing)
         return self.values[:steps]
 
     def close(self) -> None:

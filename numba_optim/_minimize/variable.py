@@ -8,9 +8,8 @@ import numpy as np
 
 from .._inputs.arrays import Array
 from .._inputs.limits import round_inward
+from .bounded_norm import make_bounded_squares
 from .objective import widened
-
-BLOCK = 2**14  # elements whose temporary arrays stay in the cache
 
 
 def squares(array: Array) -> float:
@@ -45,7 +44,9 @@ class Variable:
         self.l2 = 0.0 if options.get("decoupled_weight_decay", True) else options["weight_decay"]
         limits = self.low, self.high, self.most, self.l1
         self.is_limited = any(each is not None for each in limits)
-        self._in_blocks = x.size > 4 * BLOCK and all(np.ndim(each) == 0 for each in limits)
+        self._bounded_squares = None
+        if self.is_limited and self.l1 is None and x.dtype in (np.float32, np.float64):
+            self._bounded_squares = make_bounded_squares(x, *self.interval(), self.sign)
 
     def element(self, position: int) -> str:
         """The name of an element, from its position in C order."""
@@ -109,15 +110,10 @@ class Variable:
         return self.without_frozen(slope)
 
     def projected_squares(self, x: Array, gradient: Array) -> tuple[float, float]:
-        """The sum of the squares of `projected`, and one that is finite if both arrays are."""
-        if not self._in_blocks or self.frozen is not None:
-            return squares(self.projected(x, gradient)), squares(x) + squares(gradient)
-        x, gradient, total, both = x.ravel(), gradient.ravel(), 0.0, 0.0
-        for start in range(0, x.size, BLOCK):
-            values, slopes = x[start : start + BLOCK], gradient[start : start + BLOCK]
-            total += squares(self.projected(values, slopes))
-            both += squares(values) + squares(slopes)
-        return total, both
+        """The sum of the squares of `projected`, and another. With finite arrays, both are finite."""
+        if self._bounded_squares and type(x) is np.ndarray and gradient.dtype == x.dtype:
+            return self._bounded_squares(x, gradient), 0.0
+        return squares(self.projected(x, gradient)), squares(x) + squares(gradient)
 
     def steepest(self, x: Array, smooth: Array) -> tuple[Array, Array]:
         """The slope of the loss with its penalty, and which elements are free to follow it."""

@@ -47,7 +47,7 @@ def score(fits, method, show_each):
         if show_each:
             marks = "reached" * is_reached + " FALSE" * is_false
             print(
-                f"{fit.name:25} {which:4} {loss:9.3g} {result.nfev:6} {marks:8} {result.message:.60}"
+                f"{fit.name:25} {which:4} {loss:9.3g} {result.nfev:6} {marks} {result.message:.60}"
             )
     shares = [f"{count} ({count / len(cases):.0%})" for count in (len(calls), false)]
     median = f"{statistics.median(calls):,.0f}" if calls else ""

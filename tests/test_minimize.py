@@ -349,7 +349,14 @@ def test_the_plot():
     from matplotlib.figure import Figure
 
     for shift, scale in ((0, "log"), (-5, "symlog")):
-        result = minimize(lambda x: loss(x) + shift, np.zeros(3), jac=gradient, lr=0.1, maxiter=50)
+        result = minimize(
+            lambda x, by: (loss(x) + by, gradient(x)),
+            np.zeros(3),
+            shift,
+            jac=True,
+            lr=0.1,
+            maxiter=50,
+        )
         ax = Figure().subplots()
         assert result.plot(ax) is ax
         assert bits([line.get_ydata() for line in ax.lines]) == bits(list(result.history.values()))

@@ -9,52 +9,54 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numba import float64
 
-from .._compiler.jit import jitable, specialised
+from .._compiler import lanes
+from .._compiler.jit import specialised
 from .._compiler.machine_code import Lazy
-from .._compiler.records import doubles_at, singles_at
+from .._compiler.memory import At, Format, VectorSpec, loader
+from .._compiler.records import doubles_at
 from .._inputs.arrays import Array
+from .._kernels.update import clamp
+
+WIDTH = 8  # elements at a time
+
+
+def _make_terms(dtype: str, is_uniform: bool, width: int) -> Callable[[At, float], lanes.Lanes]:
+    spec = VectorSpec(width, 1, masked=False, aligned=False, native_float16=False)
+    formats = [Format(dtype)] * 2 + [Format("float64", uniform=is_uniform)] * 2
+    read_x, read_g, read_low, read_high = (
+        loader(k, f, float64, spec) for k, f in enumerate(formats)
+    )
+
+    @specialised(dtype, is_uniform, width)
+    def terms(at: At, sign: float) -> lanes.Lanes:
+        x, slope = read_x(at), read_g(at) * sign
+        cut = clamp(slope, x - read_high(at), x - read_low(at))
+        cut = lanes.where(slope == 0, 0, cut)  # a frozen element may lie outside its bounds
+        return cut * cut + (x + slope) * 0  # the last part is NaN unless both are finite
+
+    return terms
 
 
 @functools.cache
-def _kernel(is_double: bool, is_uniform: bool) -> Lazy:
-    values_at, stride = doubles_at if is_double else singles_at, 0 if is_uniform else 1
+def _kernel(dtype: str, is_uniform: bool) -> Lazy:
+    many, one = (_make_terms(dtype, is_uniform, width) for width in (WIDTH, 1))
+    zeros = lanes.zeros(float64, WIDTH)
 
-    @specialised(is_double, is_uniform)
-    def term(x: int, gradient: int, low: int, high: int, sign: float, k: int) -> float:
-        value, slope = 1.0 * values_at(x)[k], sign * values_at(gradient)[k]
-        below, above = value - doubles_at(low)[k * stride], value - doubles_at(high)[k * stride]
-        cut = _larger(_smaller(slope, _larger(below, 0.0)), _smaller(above, 0.0))
-        return cut * cut + (
-            value * 0.0 + slope * 0.0
-        )  # the last part is NaN unless both are finite
-
-    def sum_squares(x: int, gradient: int, low: int, high: int, count: int, cell: int) -> int:
-        sign, k = doubles_at(cell)[0], 0
-        a = b = c = d = 0.0  # four sums, so that no addition waits for the one before
-        while k + 4 <= count:
-            a += term(x, gradient, low, high, sign, k)
-            b += term(x, gradient, low, high, sign, k + 1)
-            c += term(x, gradient, low, high, sign, k + 2)
-            d += term(x, gradient, low, high, sign, k + 3)
-            k += 4
+    def add_squares(x: int, gradient: int, low: int, high: int, count: int, cell: int) -> int:
+        addresses, sign, sums, k = (x, gradient, low, high), doubles_at(cell)[0], zeros(), 0
+        while k + WIDTH <= count:
+            sums = sums + many(At(addresses, k, WIDTH), sign)
+            k += WIDTH
+        total = lanes.lane_sum(sums)
         while k < count:
-            a += term(x, gradient, low, high, sign, k)
+            total += lanes.lane_sum(one(At(addresses, k, 1), sign))
             k += 1
-        doubles_at(cell)[1] = (a + b) + (c + d)
+        doubles_at(cell)[1] = total
         return 0
 
-    return Lazy(sum_squares, (is_double, is_uniform))
-
-
-@jitable
-def _smaller(first: float, second: float) -> float:
-    return first if first < second else second
-
-
-@jitable
-def _larger(first: float, second: float) -> float:
-    return first if first > second else second
+    return Lazy(add_squares, (dtype, is_uniform))
 
 
 def make_bounded_squares(
@@ -67,13 +69,13 @@ def make_bounded_squares(
     is_uniform = np.ndim(low) == np.ndim(high) == 0
     shape = () if is_uniform else x.shape
     sides = [np.ascontiguousarray(np.broadcast_to(side, shape), float) for side in (low, high)]
-    kernel, cell = _kernel(x.itemsize == 8, is_uniform).call, (ctypes.c_double * 2)(sign)
+    kernel, cell = _kernel(x.dtype.name, is_uniform).call, (ctypes.c_double * 2)(sign)
     rest = sides[0].ctypes.data, sides[1].ctypes.data, x.size, ctypes.addressof(cell)
     is_small = x.size <= 512  # then a copy as bytes is quicker than asking for the address
 
     def bounded_squares(values: Array, gradient: Array, _keep_alive: object = sides) -> float:
         if is_small:
-            kernel(values.tobytes(), gradient.tobytes(), *rest)  # type: ignore[arg-type]
+            kernel(values.tobytes(), gradient.tobytes(), *rest)
         else:
             values, gradient = np.ascontiguousarray(values), np.ascontiguousarray(gradient)
             kernel(values.ctypes.data, gradient.ctypes.data, *rest)

@@ -177,7 +177,7 @@ def _add_probe(
     slopes = problem.slopes_at(x) or smooth
     del x
     for total, after, before in zip(sums, slopes, smooth, strict=True):
-        total += abs(after - before) ** 2
+        np.add(total, abs(after - before) ** 2, out=total)
 
 
 def _smoothed(curvature: Array, size: float, straight: float) -> Any:

@@ -77,7 +77,7 @@ def _slope(
         largest = max(abs(rise) for _, rise in moves)
         if size == 0 and loss != 0 and not largest <= 1e3 * share * abs(loss):
             step *= 1e-4  # zero says nothing about the element's units, and they are small
-        elif 0 < size and step < share / 30 and largest <= 64 * epsilon * abs(loss):
+        elif size > 0 and step < share / 30 and largest <= 64 * epsilon * abs(loss):
             # The element is near zero for its units, so the change was lost in rounding.
             step, growth = min(step * growth, share), growth * growth
         else:

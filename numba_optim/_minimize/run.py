@@ -180,7 +180,7 @@ class Run:
         return self.problem.meets_gtol(self.point, gtol)
 
     def _look(self, tolerance: float) -> Verdict | None:
-        """Success, if the run is at a minimum. Each look that fails puts the next one further off."""
+        """Success, if the run is at a minimum. A look that fails puts the next further off."""
         steps = len(self.losses)
         if steps < self._next_look:
             return None

@@ -38,7 +38,7 @@ class Variable:
         self.low, self.high = (None if side is None else widened(side) for side in sides)
         self.most = options["max_abs"]
         self.frozen = None if options["frozen"] is False else options["frozen"]
-        self.l1 = options["l1"] if np.any(options["l1"]) else None
+        self.l1: Any = options["l1"] if np.any(options["l1"]) else None
         self.sign = -1.0 if options["maximize"] else 1.0
         # Decay that is added to the gradient is a term of the loss. Decoupled decay is not.
         self.l2 = 0.0 if options.get("decoupled_weight_decay", True) else options["weight_decay"]
@@ -110,7 +110,7 @@ class Variable:
         return self.without_frozen(slope)
 
     def projected_squares(self, x: Array, gradient: Array) -> tuple[float, float]:
-        """The sum of the squares of `projected`, and another. With finite arrays, both are finite."""
+        """The sum of the squares of `projected`, and another. NaN or inf spoils one of them."""
         if self._bounded_squares and type(x) is np.ndarray and gradient.dtype == x.dtype:
             return self._bounded_squares(x, gradient), 0.0
         return squares(self.projected(x, gradient)), squares(x) + squares(gradient)

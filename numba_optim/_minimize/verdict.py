@@ -171,7 +171,7 @@ class Judge:
                 scale = np.broadcast_to(variable.options["lr_scale"], variable.shape)
                 # Adam moves an element by about its rate in a step.
                 if headroom.distance >= scale.flat[headroom.position] * sum(rates) > 0:
-                    advice = '; the rate is too small for it: raise lr or its lr_scale, or pass lr="auto"'
+                    advice = '; the rate is too small: raise lr or lr_scale, or pass lr="auto"'
         return Verdict(UNFINISHED, f"the loss is still falling{where}{advice}")
 
     def _judge_noisy(self, point: Point, costs: Array) -> Verdict:

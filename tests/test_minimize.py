@@ -285,14 +285,14 @@ def test_the_best_point_and_the_rates():
 
     def schedule(step):
         asked.append(step)
-        return 2.0 / (1 + step)
+        return 0.5 * (1 + step)
 
     result = minimize(loss, np.zeros(3), jac=gradient, lr=schedule, maxiter=6, callback=seen.append)
     best = min(seen, key=loss)
     assert bits([result.best_x, result.best_fun]) == bits([best, float(loss(best))])
     assert result.best_fun < result.fun
     assert asked == list(range(6))
-    assert result.history["lr"].tolist() == [2.0 / (1 + step) for step in range(6)]
+    assert result.history["lr"].tolist() == [0.5 * (1 + step) for step in range(6)]
     assert result.optimizer.param_groups[0]["lr"] is schedule
 
 

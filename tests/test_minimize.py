@@ -312,6 +312,7 @@ def test_the_history_goes_on(carry):
 @pytest.mark.parametrize(
     ("size", "dtype", "low"), [(3, "f8", -1), (1003, "f4", np.linspace(-2, 0, 1003))]
 )
+@pytest.mark.portable
 def test_the_history_has_the_projected_gradient(size, dtype, low, l1):
     goal, seen = np.resize(GOAL, size).astype(dtype), [np.zeros(size, dtype)]
     options = {"lr": 0.5, "bounds": (low, 2), "l1": l1, "maxiter": 6, "callback": seen.append}

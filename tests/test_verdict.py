@@ -137,6 +137,7 @@ def test_a_corner_and_l2_decay_have_minima_too():
 
 
 @given(st.integers(0, 2**32), st.integers(1, 9), st.sampled_from([1e-9, 1e-5, 0.02, 10.0]))
+@pytest.mark.portable
 def test_the_verdict_on_a_narrow_valley_in_any_units(seed, size, excess):
     random = np.random.default_rng(seed)
     units, scale = 10 ** random.uniform(-7, 5, size), 10 ** random.uniform(-12, 12)

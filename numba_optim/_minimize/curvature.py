@@ -60,7 +60,7 @@ class _Element(NamedTuple):
     point: Point
     slot: int
     place: tuple[int, ...]
-    smooth: complex  # its gradient
+    smooth: Any  # its gradient
 
     def moved(self, move: complex) -> list[Array]:
         moves: list[Any] = [0.0] * len(self.point.x)
@@ -78,7 +78,7 @@ class _Element(NamedTuple):
                 return float(abs(slope - self.smooth) / run)
         return math.nan
 
-    def measure(self, size: float, slope: complex, loss: float) -> tuple[float, float]:
+    def measure(self, size: Any, slope: Any, loss: float) -> tuple[float, float]:
         """The element's size and curvature. A size of zero means that nothing could be learnt."""
         share, downhill = difference_step(self.problem), -slope / abs(slope) if slope else 1.0
         if size == 0:

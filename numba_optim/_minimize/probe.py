@@ -145,7 +145,7 @@ class _Search:
             sizes.append(np.where(size > 0, size, 1.0))
         size = np.broadcast_to(self.spread(sizes), (int(self.ends[-1]),))
         basis, was_free, promised, step = np.zeros((0, 0)), None, 0.0, np.zeros(size.size)
-        for number in range(max(3, CALLS // (np.count_nonzero(self.slope()[1]) + 2))):
+        for number in range(max(3, CALLS // (int(self.slope()[1].sum()) + 2))):
             slope, free = self.slope()
             if not free.any():
                 return 0.0, np.zeros(size.size), size

@@ -74,6 +74,12 @@ def make_control(problem: Problem, chosen: Chosen, start: Point) -> "AutoRate":
 
 
 class AutoRate:
+    """`chosen` has, for each parameter, the options that this may set."""
+
+    _length: float  # of the window, in steps
+    _memory: float  # 1/(1 − β1)
+    _is_first_step: bool  # since a restart
+
     def __init__(
         self, problem: Problem, chosen: list[frozenset[str]], start: Point, is_large: bool
     ) -> None:
@@ -167,7 +173,7 @@ class AutoRate:
             x[...] = best
         optimizer.reset()
         optimizer.steps = steps
-        self._memory: float = FIRST_MEMORY
+        self._memory = FIRST_MEMORY
         self._is_first_step = True
         # Bias correction holds only for constant betas. In its place, the first step fills the
         # moments with its own gradient, and a high count makes the correction 1.

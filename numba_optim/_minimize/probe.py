@@ -150,7 +150,7 @@ class _Search:
             if not free.any():
                 return 0.0, np.zeros(size.size), size
             if is_new := was_free is None or not np.array_equal(free, was_free):
-                basis, was_free = np.eye(np.count_nonzero(free)), free
+                basis, was_free = np.eye(int(free.sum())), free
             hessian = self.hessian(basis, free, size)
             if is_new and number == 0:
                 flat = abs(np.diag(hessian)) + abs(slope * size)[free] < self.tolerance

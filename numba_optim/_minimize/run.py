@@ -236,7 +236,7 @@ class Run:
         rates = self._rates.up_to(len(self.losses))
         history: dict[str, Array] = {}
         for key, values in (("fun", self.losses), ("grad_norm", self._norms), ("lr", rates)):
-            before = self._earlier.history[key] if self._earlier else []
+            before = self._earlier.history[key] if self._earlier else np.zeros(0)
             history[key] = np.concatenate([before, values])
         labels = self.problem.objective.labels
         costs = np.array(self._costs)

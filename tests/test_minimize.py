@@ -285,14 +285,14 @@ def test_the_best_point_and_the_rates():
 
     def schedule(step):
         asked.append(step)
-        return 2.0 / (1 + step)
+        return 0.5 * (1 + step)
 
     result = minimize(loss, np.zeros(3), jac=gradient, lr=schedule, maxiter=6, callback=seen.append)
     best = min(seen, key=loss)
     assert bits([result.best_x, result.best_fun]) == bits([best, float(loss(best))])
     assert result.best_fun < result.fun
     assert asked == list(range(6))
-    assert result.history["lr"].tolist() == [2.0 / (1 + step) for step in range(6)]
+    assert result.history["lr"].tolist() == [0.5 * (1 + step) for step in range(6)]
     assert result.optimizer.param_groups[0]["lr"] is schedule
 
 
@@ -308,16 +308,20 @@ def test_the_history_goes_on(carry):
     assert (rest.nit, len(part.history["lr"])) == (7, 5)
 
 
-@pytest.mark.parametrize("size", [3, 70_000])
-def test_the_history_has_the_projected_gradient(size):
-    goal, seen = np.resize(GOAL, size), [np.zeros(size)]
-    options = {"lr": 0.5, "bounds": (-1, 2), "l1": 0.5, "maxiter": 6, "callback": seen.append}
+@pytest.mark.parametrize("l1", [0, 0.5])
+@pytest.mark.parametrize(
+    ("size", "dtype", "low"), [(3, "f8", -1), (1003, "f4", np.linspace(-2, 0, 1003))]
+)
+@pytest.mark.portable
+def test_the_history_has_the_projected_gradient(size, dtype, low, l1):
+    goal, seen = np.resize(GOAL, size).astype(dtype), [np.zeros(size, dtype)]
+    options = {"lr": 0.5, "bounds": (low, 2), "l1": l1, "maxiter": 6, "callback": seen.append}
     result = minimize(loss, seen[0], (goal,), jac=gradient, **options)
     for x, norm, fun in zip(seen, result.history["grad_norm"], result.history["fun"], strict=False):
         moved = x - gradient(x, goal)
-        target = np.clip(np.sign(moved) * np.maximum(abs(moved) - 0.5, 0), -1, 2)
-        assert norm == pytest.approx(np.linalg.norm(x - target))
-        assert fun == pytest.approx(loss(x, goal) + 0.5 * abs(x).sum())
+        target = np.clip(np.sign(moved) * np.maximum(abs(moved) - l1, 0), low, 2)
+        assert norm == pytest.approx(np.linalg.norm(x - target), rel=1e-5)
+        assert fun == pytest.approx(loss(x, goal) + l1 * abs(x).sum(), rel=1e-5)
 
 
 def test_max_time():
@@ -346,7 +350,14 @@ def test_the_plot():
     from matplotlib.figure import Figure
 
     for shift, scale in ((0, "log"), (-5, "symlog")):
-        result = minimize(lambda x: loss(x) + shift, np.zeros(3), jac=gradient, lr=0.1, maxiter=50)
+        result = minimize(
+            lambda x, by: (loss(x) + by, gradient(x)),
+            np.zeros(3),
+            shift,
+            jac=True,
+            lr=0.1,
+            maxiter=50,
+        )
         ax = Figure().subplots()
         assert result.plot(ax) is ax
         assert bits([line.get_ydata() for line in ax.lines]) == bits(list(result.history.values()))

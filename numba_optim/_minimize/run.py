@@ -57,8 +57,9 @@ class RateLog:
     def up_to(self, steps: int) -> list[float]:
         if not callable(self._lr):
             self.values += [self._lr] * (steps - len(self.values))
-        while len(self.values) < steps:
-            self(self._first + len(self.values))
+        else:
+            missing = range(self._first + len(self.values), self._first + steps)
+            self.values += map(self._lr, missing)
         return self.values[:steps]
 
     def close(self) -> None:
@@ -179,7 +180,7 @@ class Run:
         return self.problem.meets_gtol(self.point, gtol)
 
     def _look(self, tolerance: float) -> Verdict | None:
-        """Success, if the run is at a minimum. Each look that fails puts the next one further off."""
+        """Success, if the run is at a minimum. A look that fails puts the next further off."""
         steps = len(self.losses)
         if steps < self._next_look:
             return None
@@ -235,7 +236,7 @@ class Run:
         rates = self._rates.up_to(len(self.losses))
         history: dict[str, Array] = {}
         for key, values in (("fun", self.losses), ("grad_norm", self._norms), ("lr", rates)):
-            before = self._earlier.history[key] if self._earlier else []
+            before = self._earlier.history[key] if self._earlier else np.zeros(0)
             history[key] = np.concatenate([before, values])
         labels = self.problem.objective.labels
         costs = np.array(self._costs)

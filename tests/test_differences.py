@@ -158,3 +158,12 @@ def test_check_gradient_refuses_what_it_cannot_judge():
         check_gradient(lambda x: (np.nan, x), [1.0], jac=True)
     with pytest.raises(TypeError, match="jac is None"):
         check_gradient(np.sum, [1.0], jac=None)
+
+
+@pytest.mark.parametrize(("units", "x"), [([1e-7, 1], [1e-7, 0]), ([1e5, 1e-7], [1e5, 0])])
+@pytest.mark.parametrize("signs", [[1, 1], [1, -1], [-1, 1]])
+def test_a_zero_among_other_units_hides_no_slip(units, x, signs):
+    def loss(x):
+        return ((x / units - 3) ** 2).sum(), 2 * (x / units - 3) / units * signs
+
+    assert check_gradient(loss, x, jac=True).ok == (signs == [1, 1])

@@ -1,5 +1,7 @@
 """`success` means that x is at a minimum, and otherwise `message` says why it is not."""
 
+import math
+
 import numpy as np
 import pytest
 import scipy.optimize
@@ -152,3 +154,73 @@ def test_the_verdict_on_a_narrow_valley_in_any_units(seed, size, excess):
     result = minimize(both, start, jac=True, maxiter=0)
     assert result.success == (excess < 0.01)
     assert result.nfev < 60
+
+
+def squares_from_three(x):
+    return ((x - 3) ** 2).sum()
+
+
+@pytest.mark.parametrize(
+    ("loss", "start"),
+    [
+        (lambda x: float(squares_from_three(x.astype("f4"))), [1.0, 1.0]),
+        (lambda x: round(squares_from_three(x), 5), [1.0, 1.0]),
+        (lambda x: squares_from_three(x / 1e8) + 1, [0.0]),
+        (lambda x: (x[0] - 0.1) ** 2 * 1e4 + (math.log(x[1]) - 1) ** 2, [0.0, 1e4]),
+    ],
+    ids=["float32 inside", "rounded", "far below its units", "raises outside its domain"],
+)
+def test_what_hides_a_slope_is_no_success(loss, start):
+    assert not minimize(loss, start).success
+
+
+def test_a_summit_of_many_unknowns_is_no_success():
+    result = minimize(
+        lambda x: (((x * x - 1) ** 2).sum(), 4 * x * (x * x - 1)), np.zeros(20), jac=True
+    )
+    assert not result.success
+
+
+@pytest.mark.parametrize("options", [{}, {"lr": "auto"}])
+def test_a_noisy_run_that_has_hardly_moved_is_no_success(options):
+    random = np.random.default_rng(0)
+
+    def loss(x):
+        residuals = x - 3000 + 300 * random.normal(size=2)
+        return residuals @ residuals, 2 * residuals
+
+    assert not minimize(loss, np.zeros(2), jac=True, **options).success
+
+
+def test_jitter_in_the_last_digits_is_not_noise():
+    random, scales = np.random.default_rng(0), np.array([1e2, 1e-5])
+
+    def loss(x):
+        residuals = x * scales - [10, 3]
+        return residuals @ residuals * (1 + 1e-7 * random.normal()), 2 * residuals * scales
+
+    assert not minimize(loss, [0.0, 1e5], jac=True).success
+
+
+def test_the_last_call_is_at_the_result():
+    model = np.zeros(2)
+
+    def loss(x):
+        model[:] = x
+        return squares_from_three(model), 2 * (model - 3)
+
+    assert minimize(loss, np.zeros(2), jac=True).x.tolist() == model.tolist()
+
+
+def test_a_batch_for_each_step_is_enough_with_ftol():
+    batches = iter(np.random.default_rng(0).normal(size=(1001, 2)) * 1e-3)
+
+    def loss(x):
+        residuals = x - 3 + next(batches)
+        return residuals @ residuals, 2 * residuals
+
+    assert "still falling" in minimize(loss, np.zeros(2), jac=True, ftol=2e-2).message
+
+
+def test_a_start_at_the_minimum_is_a_success_with_differences():
+    assert minimize(squares_from_three, [3.0, 3.0], lr=0.1).success

@@ -5,6 +5,7 @@ any element by its width changes the loss by the same amount, whatever the units
 """
 
 import math
+import time
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,7 +47,7 @@ def measure_each(problem: Problem, point: Point, earlier: Scales | None) -> Scal
         widths = np.zeros(variable.shape)
         frozen = np.broadcast_to(variable.options["frozen"], variable.shape)
         for index in np.ndindex(variable.shape) if point.jac[slot] is not None else ():
-            if not frozen[index]:
+            if not frozen[index] and time.monotonic() < problem.deadline:
                 element = _Element(problem, point, slot, index, smooth[slot][index])
                 sizes[index], curvature = element.measure(sizes[index], slopes[slot][index], loss)
                 widths[index] = _width(curvature, slopes[slot][index], sizes[index], loss)

@@ -82,6 +82,12 @@ def _slope(
             step, growth = min(step * growth, share), growth * growth
         else:
             break
+    # A loss that is coarser than its type, or an element far below its units, shows only over more.
+    for longer in (1e3 * step, 1e6 * step) if loss != 0 else ():
+        if not any(rise for _, rise in moves):
+            points = _points(centre, min(longer, 0.5 * (size or 1.0)), low, high, "3-point")
+            wide = [change(to) for to in points]
+            moves = wide if all(math.isfinite(rise) for _, rise in wide) else moves
     moves = [(run, rise) for run, rise in dict(moves).items() if run != 0]
     if len(moves) < 2:
         return moves[0][1] / moves[0][0] if moves else 0.0

@@ -112,8 +112,11 @@ class _Line(NamedTuple):
         x = widened(self.arrays[self.slot])
         if x.size == 0:
             return []
-        sizes = abs(x)
-        sizes = np.where(sizes > 0, sizes, np.median(sizes[sizes > 0]) if sizes.any() else 1.0)
+        sizes, slopes = abs(x), abs(np.nan_to_num(self.gradient))
+        usual = np.median(sizes[sizes > 0]) if sizes.any() else 1.0
+        # Zero says nothing of an element's units, so let it matter as much as the others do.
+        matching = np.minimum((sizes * slopes).max() / slopes, max(usual, 1.0))
+        sizes = np.where(sizes > 0, sizes, np.where((slopes > 0) & (matching > 0), matching, usual))
         turns = random.random(x.shape)
         signs = np.exp(2j * np.pi * turns) if x.dtype.kind == "c" else np.where(turns < 0.5, -1, 1)
         uphill = np.where(self.gradient == 0, 1, direction_of(np.nan_to_num(self.gradient)))

@@ -16,6 +16,7 @@ from .labels import in_order, labels_of
 
 Gradients = list[Any]  # an array for each parameter, or None where there is no gradient
 SCHEMES = ("2-point", "3-point")
+SINGLES = 3  # so many different losses do not all fit a float32 by chance
 
 
 def _is_vector(value: object) -> bool:
@@ -58,7 +59,18 @@ class Objective:
         self.labels = [labels_of(leaf.value) for leaf in self.leaves]
         self.nfev = self.njev = 0
         self.failure: Exception | None = None  # the last error that `fun` or `jac` raised
-        self.epsilon = 2.0**-52  # of the coarsest type that a loss or a gradient has come in
+        self.forgives = False  # whether such an error counts as a loss of NaN
+        self._epsilon = 2.0**-52
+        self._singles: set[float] | None = set()  # some losses, while all have fitted a float32
+
+    @property
+    def epsilon(self) -> float:
+        """Of the coarsest type that a loss or a gradient has come in, be it behind `.item()`."""
+        is_single = self._singles is not None and len(self._singles) >= SINGLES
+        return max(self._epsilon, 2.0**-23 * is_single)
+
+    def note_error(self, relative: float) -> None:
+        self._epsilon = max(self._epsilon, relative)
 
     def copy_of_x0(self) -> list[Array]:
         return [_working_copy(leaf.value) for leaf in self.leaves]
@@ -75,12 +87,23 @@ class Objective:
             return function(self.copied_tree(x) if copy else self.as_tree(x), *self._args)
         except Exception as error:
             self.failure = error
-            raise
+            if not self.forgives:
+                raise
+        nothing = self.as_tree([np.full_like(each, math.nan) for each in x])
+        if function is self._jac:
+            return nothing
+        return (math.nan, nothing) if self._jac is True else math.nan
 
     def loss(self, x: list[Array]) -> float:
         self.nfev += 1
         returned = self._call(self._fun, x)
-        return self._as_loss(_as_pair(returned)[0] if self._jac is True else returned)
+        loss = self._as_loss(_as_pair(returned)[0] if self._jac is True else returned)
+        if self._singles is not None and math.isfinite(loss):
+            if math.ldexp(math.frexp(loss)[0], 24) % 1:
+                self._singles = None
+            elif len(self._singles) < SINGLES:
+                self._singles.add(loss)
+        return loss
 
     def loss_and_gradients(self, x: list[Array], keep: bool = True) -> tuple[float, Gradients]:
         """Without `keep`, the last call gets the arrays themselves, and may change them."""
@@ -110,7 +133,7 @@ class Objective:
 
     def _note_precision(self, dtype: np.dtype[Any]) -> None:
         if dtype.itemsize < (16 if dtype.kind == "c" else 8):
-            self.epsilon = max(self.epsilon, epsilon_of(dtype))
+            self.note_error(epsilon_of(dtype))
 
     def _dense(self, given: Any, x: Array, slot: int) -> Array:
         """A copy, since a function may return the same buffer at every call."""

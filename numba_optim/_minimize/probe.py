@@ -229,6 +229,8 @@ class _Search:
             moves = [-0.7 * here[place], -0.97 * here[place]] if here[place] else []
             if slope[place]:
                 moves.append(-3 * self.tolerance / slope[place])
+            else:
+                moves += [size[place], 100 * size[place]]
             for move in filter(math.isfinite, moves):
                 yield move * (np.arange(size.size) == place)
 
@@ -269,7 +271,9 @@ class _Search:
         del residual, direction
         largest = [float(abs(widened(x)).max(initial=0)) for x in self.point.x]
         size = self.spread([each or 1.0 for each in largest])
-        if not sum(gains):
+        if not sum(gains):  # no slope at all, as also on a summit
+            signs = np.random.default_rng(0).uniform(-1, 1, step.size) * free
+            any(self.attempt(signs * size, share) for share in (0.5, 0.05))
             return 0.0, step, size
         before_search = self.point
         self.follow(step, 2 * sum(gains), worth=1.0)

@@ -52,7 +52,7 @@ def resume(old: Optimizer, x0: dict[str, Array], options: dict[str, Any]) -> Opt
     if options or isinstance(bounds, Mapping):
         raise TypeError(
             f"{next(iter(options), 'bounds')} cannot be passed with an optimizer that goes on "
-            "with its own options; edit its param_groups"
+            "with its own options; edit its param_groups, or leave out optimizer="
         )
     for group in resumed.param_groups if bounds is not None else ():
         group["bounds"] = bounds
@@ -83,6 +83,7 @@ class Problem:
         # A problem that maximizes in some groups only seeks a saddle, and no loss is better.
         self.seeks_saddle = len(signs) > 1
         self.sign = max(signs)
+        self.deadline = math.inf  # by `time.monotonic`
         self._has_terms = any(each.l1 is not None or each.l2 for each in self.variables)
         self._epsilon = max(epsilon_of(x.dtype) for x in self.x)
 

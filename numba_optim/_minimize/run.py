@@ -91,6 +91,7 @@ class Run:
             self._costs, self.best = earlier.costs.tolist(), earlier.best
         self._judge = Judge(problem, point, self._costs, is_automatic=chosen is not None)
         self._rates = RateLog(problem)
+        problem.deadline = stopping.deadline or math.inf
         self._auto = make_control(problem, chosen, point) if chosen and point.finite else None
         if self._auto:
             self.best = point.cost, point.fun, []  # it keeps the best point itself
@@ -106,6 +107,15 @@ class Run:
             bar = tqdm(total=self._stopping.maxiter, unit="step")
         try:
             verdict = self._loop(notify, bar)
+        except Exception as error:
+            # The looks at a noisy loss have used batches that the user meant for steps.
+            objective, maxiter = self.problem.objective, self._stopping.maxiter
+            is_extra = (
+                self._judge.has_seen_noise and not objective.scheme and objective.nfev > maxiter + 1
+            )
+            if not (is_extra and error is objective.failure):
+                raise
+            verdict = self._judge.judge_history(np.array([*self._costs, self.point.cost]))
         finally:
             self._rates.close()
             if bar is not None:

@@ -1,6 +1,8 @@
 """Whether a run has reached a minimum, and if not, why not and what to do about it."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +17,7 @@ TOLERANCE = 3e-3  # at a minimum, the loss can fall by no more than this share o
 NEAR_ZERO = 1e-8  # a loss that heads for zero is there once it is this share of its first value
 NEAR_FLAT_ZERO = 2e-7  # the same where the curvature fades too, since that approach never ends
 SAMPLES = 10  # of a noisy loss at one point
+JITTER = 1e-5  # a loss that varies by less than this share from call to call counts as noise-free
 RECENT = 20  # the steps that show what the loss is doing now
 
 
@@ -25,6 +28,9 @@ class Verdict(NamedTuple):
 
 AT_MINIMUM = Verdict(SUCCESS, "x is at a minimum")
 LEVELLED_OFF = Verdict(SUCCESS, "the loss has levelled off")
+NOISY = Verdict(
+    UNFINISHED, 'the loss is noisy, which lr="auto" cannot serve; fix its batch, or pass a number'
+)
 GO_ON = "go on with x0=result.x, optimizer=result.optimizer"
 
 
@@ -37,6 +43,7 @@ class Judge:
         self._problem, self._costs, self._is_automatic = problem, costs, is_automatic
         self._first_cost = costs[0] if costs else start.cost
         self._own_first_cost, self._first_norm = start.cost, start.norm
+        self.has_seen_noise, self._resolution = False, 0.0
         # The user's own arrays, which cost no memory.
         self._start = [np.asarray(leaf.value) for leaf in problem.objective.leaves]
 
@@ -53,25 +60,49 @@ class Judge:
         try:
             with np.errstate(all="ignore"):  # the points that are tried may be far out
                 if self._is_noisy(point):
-                    return self._judge_noisy(point, costs)
+                    return NOISY if self._is_automatic else self._judge_noisy(point, costs)
                 if _is_falling_fast(costs) and not self.is_near_zero(point.cost):
                     return self._still_falling(None, rates)
-                headroom, is_minimum = self._probe(point, costs, tolerance)
-                if headroom.contradicted and problem.objective.scheme == "2-point":
-                    headroom, is_minimum = self._probe_with_three_points(point, costs, tolerance)
+                self._resolution = max(16 * problem.epsilon, 10 * problem.gradient_error, 1e-12)
+                with self._away_from(point):
+                    headroom, is_minimum = self._probe(point, costs, tolerance)
+                    if headroom.contradicted and problem.objective.scheme == "2-point":
+                        headroom, is_minimum = self._probe_with_three_points(
+                            point, costs, tolerance
+                        )
         except Exception as error:
             if error is not problem.objective.failure:
                 raise
-            return self._judge_history(costs)
+            return self.judge_history(costs)
         return AT_MINIMUM if is_minimum else self._explain(point, headroom, costs, rates)
+
+    @contextlib.contextmanager
+    def _away_from(self, point: Point) -> Iterator[None]:
+        """Other points may lie outside the function's domain, where it raises.
+
+        The last call is at x again, since a function may leave its argument in a model. If that
+        one raises too, the domain was not the cause.
+        """
+        self._problem.objective.forgives = True
+        try:
+            yield
+        finally:
+            self._problem.objective.forgives = False
+        if self._problem.objective.scheme:
+            self._problem.cost_at(point.x)
+        else:
+            self._problem.evaluate(point.x)
 
     def _is_noisy(self, point: Point) -> bool:
         again = self._problem.evaluate(point.x)
         # Sums over threads may differ in their last bits from call to call.
-        slack = math.sqrt(self._problem.epsilon)
+        slack = max(math.sqrt(self._problem.epsilon), JITTER)
         pairs = (again.cost, point.cost), (again.norm, point.norm)
         differs = [not math.isclose(*pair, rel_tol=slack) for pair in pairs]
-        return differs[0] or (differs[1] and again.norm > slack * self._first_norm)
+        self.has_seen_noise = differs[0] or (differs[1] and again.norm > slack * self._first_norm)
+        if not self.has_seen_noise and point.cost:
+            self._problem.objective.note_error(abs(again.cost / point.cost - 1))
+        return self.has_seen_noise
 
     def _probe(self, point: Point, costs: Array, tolerance: float) -> tuple[Headroom, bool]:
         problem, size = self._problem, abs(point.cost)
@@ -89,8 +120,7 @@ class Judge:
             # A constant in the loss makes any fall look small, so it is held against the run's too.
             is_close = fall <= max(1e-2 * progress, rounding) or headroom.shift <= 1e-2
             return headroom, is_close or (fall <= 1e-3 * allowed and headroom.shift < 0.1)
-        resolution = max(16 * problem.epsilon, 10 * problem.gradient_error, 1e-12)
-        if headroom.shift <= resolution and not headroom.contradicted:
+        if headroom.shift <= self._resolution and not headroom.contradicted:
             return headroom, True
         # A loss that can fall to zero can always fall by all of itself. What counts then is that
         # it is tiny beside its first value, and that x hardly has to move.
@@ -119,6 +149,12 @@ class Judge:
     ) -> Verdict:
         variable = self._problem.variables[headroom.slot]
         options, gradient = variable.options, point.jac[headroom.slot]
+        if headroom.contradicted and self._problem.objective.scheme:
+            return Verdict(
+                UNFINISHED,
+                f"finite differences are too coarse for {variable.label}; pass jac, or shift it "
+                "so that its size is that of its changes",
+            )
         if headroom.contradicted:
             return Verdict(
                 UNFINISHED,
@@ -175,26 +211,26 @@ class Judge:
         return Verdict(UNFINISHED, f"the loss is still falling{where}{advice}")
 
     def _judge_noisy(self, point: Point, costs: Array) -> Verdict:
-        verdict = self._judge_history(costs)
+        verdict = self.judge_history(costs)
         if verdict.status != SUCCESS:
             return verdict
         # Noise can hide a slow descent. Further along the run's path, it could not.
         path = [widened(x) - start for x, start in zip(point.x, self._start, strict=True)]
         tail = costs[-(len(costs) // 4) :]
-        for length in (1, 4, 16, 64):
-            x = self._problem.moved(point.x, [length * move for move in path])
-            samples = np.array([self._problem.cost_at(x) for _ in range(SAMPLES)])
-            variance = max(samples.var(ddof=1), tail.var() / 4) / SAMPLES + tail.var() / len(tail)
-            margin = max(4.5 * math.sqrt(variance), 0.01 * abs(tail.mean()))
-            if samples.mean() < tail.mean() - margin:
-                return Verdict(
-                    UNFINISHED, "the loss is still falling, slowly, under its noise; raise lr"
-                )
-            if not samples.mean() <= tail.mean() + margin:
-                break
+        with self._away_from(point):
+            for length in (1, 4, 16, 64, 512, 4096, 32768):  # until the loss clearly rises
+                x = self._problem.moved(point.x, [length * move for move in path])
+                samples = np.array([self._problem.cost_at(x) for _ in range(SAMPLES)])
+                spread = max(samples.var(ddof=1), tail.var() / 4) / SAMPLES + tail.var() / len(tail)
+                margin = max(4.5 * math.sqrt(spread), 0.01 * abs(tail.mean()))
+                if samples.mean() < tail.mean() - margin:
+                    message = "the loss is still falling, slowly, under its noise; raise lr"
+                    return Verdict(UNFINISHED, message)
+                if not samples.mean() <= tail.mean() + margin:
+                    break
         return verdict
 
-    def _judge_history(self, costs: Array) -> Verdict:
+    def judge_history(self, costs: Array) -> Verdict:
         """With no calls: compare the mean loss of the last quarter with that of earlier steps."""
         if len(costs) < RECENT:
             return Verdict(

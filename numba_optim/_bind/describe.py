@@ -281,16 +281,24 @@ def ask_is_conj(value: int) -> int:
 
 
 @jitable
-def _check_storage(value: int, found: Description, size: int) -> int:
+def ask_is_neg(value: int) -> int:
+    return _ask_number(value, _is_neg())
+
+
+@jitable
+def check_storage(value: int, tensor: Tensor) -> int:
     """DLPack describes a tensor all the same when its storage has been freed, or has shrunk."""
+    needed = 1
+    for k in range(tensor.ndim[0]):
+        if words_at(tensor.shape)[k] == 0:
+            return FINE
+        needed += (words_at(tensor.shape)[k] - 1) * words_at(tensor.strides)[k]
     storage = _ask(value, _untyped_storage())
     room = _ask_number(storage, _nbytes())
     py.release(storage)
     offset = _ask_number(value, _storage_offset()) if room >= 0 else -1
-    end = (offset + 1) * size
-    for k in range(found.ndim):
-        end += (words_at(found.shape)[k] - 1) * words_at(found.strides)[k]
-    return FAILED if offset < 0 else FINE if end <= room else REJECTED
+    fits = (offset + needed) * (tensor.kind_and_bits[1] >> 3) <= room
+    return FAILED if offset < 0 else FINE if fits else REJECTED
 
 
 @jitable
@@ -308,11 +316,11 @@ def _describe_tensor(value: int, function: int, found: Description, held: int) -
         return REJECTED
     _copy_axes(found, ndim, tensor.shape, tensor.strides, size)
     # DLPack does not say that torch has put off a negation or a conjugation.
-    lazy = _ask_number(value, _is_neg())
+    lazy = ask_is_neg(value)
     lazy = ask_is_conj(value) if lazy == 0 and found.format & COMPLEX else lazy
     if lazy != 0:
         return FAILED if lazy < 0 else REJECTED
-    return _check_storage(value, found, size) if held != 0 else FINE
+    return check_storage(value, tensor) if held != 0 else FINE
 
 
 def _describe_other(value: int, address: int, held: int) -> int:

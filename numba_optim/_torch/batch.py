@@ -108,16 +108,14 @@ class BoundRows:
 
     def __init__(self, engine: Engine, names: Mapping[int, Sequence[str]]) -> None:
         self._parameters, self._state = engine.parameters, engine.state
-        self.slots = list(names)
-        self.params = [engine.parameters.arrays[slot] for slot in self.slots]
+        self.params = [engine.parameters.arrays[slot] for slot in names]
         self.places = [(slot, "param") for slot in names]
         self.places += [(slot, name) for slot in names for name in names[slot]]
+        self._names = [name for _, name in self.places]
         self._repeats = [row for row, slot in enumerate(names) for _ in names[slot]]
-        self._names = [name for _, name in self.places[len(names) :]]
         views = list(itertools.starmap(self.view, self.places))
         self.sizes = np.array([high - low for low, high in (v.extent for v in views)], np.int64)
-        self.fingerprints = fingerprints([])
-        self.lengths: list[int] = []
+        self.fingerprints = np.zeros((len(views), 2), np.int64)
         self._items: list[object] = [None]
 
     def view(self, slot: int, name: str) -> View:
@@ -125,14 +123,18 @@ class BoundRows:
             return self._parameters.views[slot]
         return self._state.count(slot) if name == "step" else self._state.views[slot][name]
 
-    def find(self, state: TorchState) -> tuple[list[Any], list[int]]:
-        """What is in each place now, and how many entries each state has."""
+    def present_fingerprints(self, state: TorchState, sharded: bool) -> Array:
         items = [*state, *state.values()]  # a tensor is slow to hash, so look up only on a change
         if len(items) != len(self._items) or any(map(operator.is_not, items, self._items)):
-            self._held = [state.get(param, {}) for param in self.params]
-            self._holders, self._items = [self._held[row] for row in self._repeats], items
-        found = map(dict.get, self._holders, self._names)
-        return [*self.params, *found], list(map(len, self._held))
+            held = [state.get(param, {}) for param in self.params]
+            self._holders = [{"param": param} for param in self.params]
+            self._holders += [held[row] for row in self._repeats]
+            self._items = items
+        holders = self._holders
+        if sharded:
+            pairs = zip(holders, self._names, strict=True)
+            holders = [{**each, name: shards.local(each.get(name))} for each, name in pairs]
+        return fingerprints(holders, self._names, self.fingerprints)
 
     def regions(self) -> Regions:
         return Regions({_label(self._parameters, *at): self.view(*at) for at in self.places})
@@ -176,17 +178,18 @@ class Batch:
         if rows is None:
             self._names.clear()
             return
-        tensors, lengths = self._find(rows, state)
-        now = fingerprints(tensors)
-        if lengths != rows.lengths or now.tobytes() != rows.fingerprints.tobytes():
-            pairs = zip(rows.slots, lengths, rows.lengths, strict=True)
-            stale = {slot for slot, length, before in pairs if length != before}
-            differs, addresses = now != rows.fingerprints, now[:, ADDRESS].tolist()
-            stale.update(rows.places[k][0] for k in np.flatnonzero(differs[:, LAYOUT]))
-            for k in np.flatnonzero(differs[:, ADDRESS]).tolist():
-                slot = rows.places[k][0]
-                if slot not in stale and not self._move(rows, k, tensors[k], addresses[k]):
+        now = rows.present_fingerprints(state, self.sharded)
+        if now.tobytes() != rows.fingerprints.tobytes():
+            differs, places, move = now != rows.fingerprints, rows.places, self.engine.plan.move
+            stale = {places[k][0] for k in differs[:, LAYOUT].nonzero()[0].tolist()}
+            (moved,) = differs[:, ADDRESS].nonzero()
+            for k, address in zip(moved.tolist(), now[moved, ADDRESS].tolist(), strict=True):
+                slot, name = places[k]
+                if name == "step":  # whose value must be checked
                     stale.add(slot)
+                else:
+                    self._keep(slot, name, View(address, *rows.view(slot, name)[1:]))
+                    move(slot, PARAM if name == "param" else ENTRIES[name], address)
             if stale:
                 self._names = {k: names for k, names in self._names.items() if k not in stale}
                 self._gather(state)
@@ -194,24 +197,6 @@ class Batch:
             rows.fingerprints = now
             self._protect(rows)
         self._rows = rows
-
-    def _find(self, rows: BoundRows, state: TorchState) -> tuple[list[Any], list[int]]:
-        tensors, lengths = rows.find(state)
-        return list(map(shards.local, tensors)) if self.sharded else tensors, lengths
-
-    def _move(self, rows: BoundRows, index: int, tensor: Any, address: int) -> bool:
-        """False if the tensor needs the full checks."""
-        slot, name = rows.places[index]
-        view = rows.view(slot, name)
-        aligned = address and (address - view.address) % view.dtype.itemsize == 0
-        if name == "step" or not aligned or tensor.is_neg():
-            return False
-        room = tensor.untyped_storage().nbytes() - tensor.storage_offset() * view.dtype.itemsize
-        if room < rows.sizes[index]:
-            return False
-        self._keep(slot, name, View(address, *view[1:]))
-        self.engine.plan.move(slot, PARAM if name == "param" else ENTRIES[name], address)
-        return True
 
     def _keep(self, slot: int, name: str, view: View) -> None:
         state: Any = self.engine.state
@@ -259,22 +244,21 @@ class Batch:
 
     def _gather(self, state: TorchState) -> None:
         rows = BoundRows(self.engine, self._names)
-        tensors, rows.lengths = self._find(rows, state)
-        rows.fingerprints = fingerprints(tensors)
+        rows.fingerprints = rows.present_fingerprints(state, self.sharded)
         self._protect(rows)
         self._rows = rows
 
     def _protect(self, rows: BoundRows) -> None:
         """Refuse tensors that overlap, and keep gradients clear of them all."""
         starts = rows.fingerprints[:, ADDRESS]
-        stops, count = starts + rows.sizes, len(rows.slots)
-        if intersect(starts[:count], stops[:count]):
-            raise NeedsNewBatches
-        if intersect(starts, stops):
-            self.engine.binder.protect(rows.regions())
-        else:
-            filled = starts < stops
+        stops, count = starts + rows.sizes, len(rows.params)
+        if not intersect(starts, stops):
+            filled = rows.sizes > 0
             self.engine.binder.protect(Extents(starts[filled], stops[filled], rows))
+        elif intersect(starts[:count], stops[:count]):
+            raise NeedsNewBatches
+        else:
+            self.engine.binder.protect(rows.regions())
 
 
 def intersect(starts: Array, stops: Array) -> bool:

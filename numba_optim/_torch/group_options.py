@@ -10,6 +10,8 @@ from .._inputs.groups import GroupOptions
 
 
 def for_engine(value: Any) -> Any:
+    if type(value) is float:
+        return value
     if isinstance(value, torch.dtype):
         return str(value).removeprefix("torch.")
     if isinstance(value, torch.Tensor):  # a copy, so that a change in place shows as a difference
@@ -39,8 +41,10 @@ def present_options(
     """
     if callable(group["lr"]):
         raise TypeError("lr is a function; here it must be a number, which a scheduler can set")
-    values = {name: group.get(name, default) for name, default in defaults.items()}
-    return {k: v if v is last.get(k) else _unless_same(v, last.get(k)) for k, v in values.items()}
+    return {
+        name: value if value is last.get(name) else _unless_same(value, last.get(name))
+        for name, value in zip(defaults, map(group.get, defaults, defaults.values()), strict=True)
+    }
 
 
 def _unless_same(value: Any, last: Any) -> Any:

@@ -5,7 +5,6 @@ import numbers
 from collections.abc import Callable
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from .._bind.leaves import as_gradient
@@ -36,7 +35,7 @@ def widened(array: Any) -> Array:
 
 
 def epsilon_of(dtype: np.dtype[Any]) -> float:
-    return 0.0 if dtype.kind in "iub" else float(ml_dtypes.finfo(dtype.type).eps)
+    return 0.0 if dtype.kind in "iub" else float(np.spacing(np.ones((), dtype).real))
 
 
 class Objective:

@@ -111,13 +111,19 @@ def test_many_arrays_and_many_chunks(gpu):
 class Tensor(Foreign):
     """As much of a torch tensor on a GPU as the package asks for."""
 
-    device, is_cuda, conjugated = 0, True, False
+    device, layout, is_cpu, is_cuda, conjugated = 0, "strided", False, True, False
 
     def data_ptr(self):
         return self.__cuda_array_interface__["data"][0]
 
     def stride(self):
-        return self.strides
+        return tuple(stride // self.dtype.itemsize for stride in self.strides)
+
+    def storage_offset(self):
+        return self._offset // self.dtype.itemsize
+
+    def untyped_storage(self):
+        return types.SimpleNamespace(nbytes=lambda: self.buffer.size)
 
     def is_neg(self):
         return False
@@ -142,7 +148,9 @@ def torchs_stream(gpu, monkeypatch):
         current_stream=lambda device: types.SimpleNamespace(cuda_stream=handle)
     )
     autograd = types.SimpleNamespace(graph=types.SimpleNamespace(increment_version=len))
-    torch = types.SimpleNamespace(Tensor=Tensor, cuda=cuda, autograd=autograd, bfloat16=bfloat16)
+    torch = types.SimpleNamespace(
+        Tensor=Tensor, cuda=cuda, autograd=autograd, bfloat16=bfloat16, strided="strided"
+    )
     monkeypatch.setitem(sys.modules, "torch", torch)
     yield handle
     del stream

@@ -1,3 +1,4 @@
+import importlib.metadata
 import importlib.util
 import os
 import shutil
@@ -37,6 +38,7 @@ PRESENT = {
         "autograd", "matplotlib", "sklearn", "tqdm", "astropy", "omegaconf", "lmfit", "pandas"
     ),
     "mpi": lambda: installed("mpi4py") and shutil.which("mpiexec"),
+    "tbb": lambda: any(importlib.metadata.distributions(name="tbb")),
     "standin": standin.target,
     "amdgpu": lambda: standin.target() == "hip",
     "ptx": lambda: installed("numba_cuda"),

@@ -25,6 +25,7 @@ def install(tmp_path):
     return tmp_path
 
 
+@pytest.mark.slow
 def test_the_cache_is_shared_reused_and_never_stale(install):
     cache = {"cwd": install, "NUMBA_CACHE_DIR": str(install / "cache")}
     cache["PYTHONDONTWRITEBYTECODE"] = "1"  # Python's own cache would miss the edit below
@@ -62,6 +63,7 @@ def test_a_second_process_compiles_nothing():
     assert python(STEP, "f4", NUMBA_NUM_THREADS="3").stdout.split() == ["-1.0", "cached"]
 
 
+@pytest.mark.slow
 def test_an_install_with_nowhere_to_cache(install):
     # Permissions do not stop root, and each system has another folder for the user's caches.
     source = """
@@ -76,6 +78,7 @@ def test_an_install_with_nowhere_to_cache(install):
     assert (done.stderr, list(install.rglob("*.code"))) == ("", [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["zip", "bytecode"])
 def test_an_install_without_source_files(form, install):
     package, cache = install / "numba_optim", {"NUMBA_CACHE_DIR": str(install / "cache")}
@@ -99,6 +102,7 @@ def test_an_install_without_source_files(form, install):
     assert outcome(3) == ["1.0", "compiled"]
 
 
+@pytest.mark.slow
 def test_the_key_has_all_that_changes_the_code():
     source = """
         import os, sys, numba, numpy

@@ -108,6 +108,16 @@ def test_check_passes_and_times(target):
     assert all(timing["gb_per_s"] > 0 for timing in report["timings"])
 
 
+@pytest.mark.peers
+@pytest.mark.parametrize("library", ["torch", "jax"])
+def test_check_takes_another_librarys_arrays(library, capsys):
+    assert main(["check", "--target", "cpu", "--only", f"{library} arrays", "--json"]) == 0
+    assert [check["result"] for check in json.loads(capsys.readouterr().out)["checks"]] == [
+        "passed"
+    ]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("target", available_targets())
 def test_check_fails_a_broken_kernel(target, tmp_path):
     shutil.copytree(

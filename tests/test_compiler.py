@@ -21,6 +21,7 @@ SPEC = VectorSpec(4, 1, masked=False, aligned=False, native_float16=False)
 FLOAT32 = Format("float32")
 
 
+@pytest.mark.slow
 def test_both_pipelines_give_the_same_bits():
     source = """
         import numba

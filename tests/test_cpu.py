@@ -58,6 +58,7 @@ def faults(processor, case, loop, elements):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(PIPELINE != "short", reason="only the short pipeline can be cross-compiled")
 @pytest.mark.parametrize("processor", ["haswell", "apple-m1"])
 def test_the_main_loops_are_short_vector_code(processor):

@@ -12,6 +12,7 @@ EXAMPLES = ROOT / "examples"
 SPECIAL = ("train_digits.py", "gpu_or_cpu.py", "data_parallel.py", "preemption.py", "torch_fsdp.py")
 
 
+@pytest.mark.slow
 @pytest.mark.examples
 @pytest.mark.parametrize("optimizer", ["adamw", "adam", "radam", "transformers_adamw"])
 def test_digits(optimizer, tmp_path):

@@ -274,6 +274,7 @@ def test_a_caught_failure_on_one_thread_leaves_the_others_steps_whole():
     assert (opt.steps, set(opt.params.round())) == (200, {-200})
 
 
+@pytest.mark.slow
 def test_a_users_cached_function_is_compiled_again_after_an_upgrade(tmp_path):
     ignore = shutil.ignore_patterns("__pycache__")
     shutil.copytree(ROOT / "numba_optim", tmp_path / "numba_optim", ignore=ignore)

@@ -65,6 +65,7 @@ def test_an_array_class_is_not_kept_alive():
     assert python(source).stdout == "0 [-100.]\n"
 
 
+@pytest.mark.slow
 def test_a_processor_with_no_extensions():
     source = """
         from conversions import check_conversions
@@ -77,6 +78,7 @@ def test_a_processor_with_no_extensions():
     assert python(source, NUMBA_CPU_NAME="generic").stdout == python(source).stdout
 
 
+@pytest.mark.slow
 @posix
 def test_a_million_steps_do_not_grow():
     source = """
@@ -154,6 +156,7 @@ def test_reloading_the_modules_gives_steps_or_an_error(order):
     assert set(outcomes) <= {"stepped", "refused"}
 
 
+@pytest.mark.slow
 def test_two_imports_of_the_package_work_side_by_side():
     source = """
         old = Adam(np.zeros(3), lr=1.0)

@@ -65,6 +65,7 @@ def test_a_handler_that_raises(tmp_path):
     assert python(PRELUDE + source, cwd=tmp_path).stdout == "whole\n"
 
 
+@pytest.mark.slow
 def test_a_handler_that_saves_or_steps(tmp_path):
     source = """
         def handler(*_):
@@ -88,6 +89,7 @@ def test_a_handler_that_saves_or_steps(tmp_path):
     assert python(PRELUDE + source, cwd=tmp_path).stdout == "whole\n"
 
 
+@pytest.mark.slow
 def test_a_handler_that_raises_while_the_first_step_compiles(tmp_path):
     source = """
         import signal
@@ -107,6 +109,7 @@ def test_a_handler_that_raises_while_the_first_step_compiles(tmp_path):
     assert python(source, NUMBA_CACHE_DIR=str(tmp_path)).stdout.split() == ["True", "-1.0"]
 
 
+@pytest.mark.slow
 def test_fork_while_another_thread_compiles(tmp_path):
     source = """
         import signal, threading, time

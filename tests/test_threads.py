@@ -31,7 +31,7 @@ def layer_settings(layer):
     return settings if works else None
 
 
-@pytest.fixture(params=["omp", "tbb", "workqueue"])
+@pytest.fixture(params=["omp", pytest.param("tbb", marks=pytest.mark.tbb), "workqueue"])
 def layer(request):
     return layer_settings(request.param) or pytest.skip(f"{request.param} is not installed")
 
@@ -130,8 +130,9 @@ USERS_LOOP = """
 """
 
 
-@pytest.mark.portable
-@pytest.mark.parametrize("start", ["threading", "_thread"])
+@pytest.mark.parametrize(
+    "start", [pytest.param("threading", marks=pytest.mark.portable), "_thread"]
+)
 def test_the_users_parallel_loop_on_another_thread_under_workqueue(start):
     source = """
         import _thread, threading, time
@@ -192,6 +193,7 @@ def test_threads_leave_openmp_and_multiprocessing_as_they_were():
     assert done.stdout.split() == ["1", "0", "omp"]
 
 
+@pytest.mark.slow
 def test_strided_steps_on_a_small_stack():
     source = """
         import numba, threading

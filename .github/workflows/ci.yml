@@ -31,7 +31,7 @@ jobs:
           python-version: ${{ matrix.python }}
       - run: pip install ".[test]"
       - run: python examples/train_digits.py
-      - run: pytest -n auto --require=examples
+      - run: pytest -n auto --require=examples -m "slow or not slow"
 
   everything:
     if: github.event_name != 'schedule'
@@ -55,7 +55,7 @@ jobs:
           python-version: "3.15"
       - run: pip install ".[test]" && pip install --upgrade --pre numba llvmlite
       - run: python -m numba_optim info
-      - run: pytest -n auto --require=examples
+      - run: pytest -n auto --require=examples -m "slow or not slow"
 
   # A report and not a gate: shared runners are too noisy to fail a change on.
   speed:

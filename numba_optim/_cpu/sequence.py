@@ -25,7 +25,9 @@ from .tiles import SCRATCH_BYTES, make_walk
 
 VECTOR_BITS = 512  # LLVM splits it where registers are narrower, which unrolls the loop
 # Prefetching gains about 15% on arrays that come from main memory, and loses as much in a cache.
-PREFETCH_BYTES, PREFETCH_FROM = 1536, 2**21
+PREFETCH_BYTES, PREFETCH_FROM = 768, 2**21
+# Each array is fetched further ahead than the last, since large ones often lie at one page offset.
+PREFETCH_STAGGER = 576
 KEY_WORDS = FORMAT_WORDS + 1  # a row starts with its formats and its features
 
 # (table, row, the operands' addresses, start, stop, the address of a partial sum)
@@ -52,11 +54,12 @@ def spec_for(variant: Variant) -> VectorSpec:
 def update_source(variant: Variant) -> Kernel:
     spec = spec_for(variant)
     update, constants_of = make_update(variant, spec), make_row_constants(variant)
-    width, cache_lines = spec.elements, []
+    width, cache_lines, ahead = spec.elements, [], PREFETCH_BYTES
     for operand, stored in enumerate(variant.formats):
         if stored and not stored.uniform and operand != NUMBER:
-            offsets = range(PREFETCH_BYTES, PREFETCH_BYTES + width * stored.item_size, LINE)
+            offsets = range(ahead, ahead + width * stored.item_size, LINE)
             cache_lines += [(operand, stored.item_size, offset) for offset in offsets]
+            ahead += PREFETCH_STAGGER
     look_ahead = prefetcher(cache_lines)
 
     def update_range(table: int, row: int, operands: int, index: int, stop: int, _: int) -> int:

@@ -1,5 +1,6 @@
 """The tensors in a torch optimizer's `state` are the state. Scripts run with torch's class too."""
 
+import collections
 import copy
 import pickle
 import warnings
@@ -71,6 +72,21 @@ def test_a_tensor_may_move(entry, change):
             CHANGES[change](params[0] if entry == "param" else opt.state[params[0]][entry])
         step(opt)
         return params, opt.state_dict()["state"]
+
+    same_as_torch(script)
+
+
+@pytest.mark.parametrize("holder", [collections.UserDict, collections.OrderedDict])
+def test_a_state_may_be_another_mapping(holder):
+    def script(module):
+        opt = module.Adam([p := parameter(4)], lr=0.1)
+        step(opt)
+        opt.state[p], replaced = holder(opt.state[p]), []
+        for _ in range(3):
+            replaced.append(opt.state[p]["exp_avg"])
+            opt.state[p]["exp_avg"] = torch.zeros_like(p)
+            step(opt)
+        return p, replaced
 
     same_as_torch(script)
 

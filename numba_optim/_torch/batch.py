@@ -129,9 +129,9 @@ class BoundRows:
             held = [state.get(param, {}) for param in self.params]
             self._holders = [{"param": param} for param in self.params]
             self._holders += [held[row] for row in self._repeats]
-            self._items = items
+            self._items, self._all_dicts = items, all(type(each) is dict for each in held)
         holders = self._holders
-        if sharded:
+        if sharded or not self._all_dicts:  # compiled code reads only dicts of plain tensors
             pairs = zip(holders, self._names, strict=True)
             holders = [{**each, name: shards.local(each.get(name))} for each, name in pairs]
         return fingerprints(holders, self._names, self.fingerprints)

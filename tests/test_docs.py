@@ -41,17 +41,18 @@ def test_code(name, tmp_path):
     run(*launcher, sys.executable, script, cwd=tmp_path)
 
 
+WITH_EXAMPLES = sorted(
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+    for path in ROOT.glob("numba_optim/**/*.py")
+    if b">>> " in path.read_bytes()
+)
+OPTIONAL = {"numba_optim.mpi": pytest.mark.mpi, "numba_optim.torch": pytest.mark.peers}
+
+
 @pytest.mark.parametrize(
-    "module",
-    sorted(
-        ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
-        for path in ROOT.glob("numba_optim/**/*.py")
-        if b">>> " in path.read_bytes()
-    ),
+    "module", [pytest.param(name, marks=OPTIONAL.get(name, ())) for name in WITH_EXAMPLES]
 )
 def test_docstrings(module):
-    needs = {"numba_optim.mpi": "mpi4py", "numba_optim.torch": "torch"}
-    pytest.importorskip(needs.get(module, "numpy"))
     failed, attempted = doctest.testmod(importlib.import_module(module))
     assert attempted
     assert not failed

@@ -224,3 +224,52 @@ def test_a_batch_for_each_step_is_enough_with_ftol():
 
 def test_a_start_at_the_minimum_is_a_success_with_differences():
     assert minimize(squares_from_three, [3.0, 3.0], lr=0.1).success
+
+
+@pytest.mark.parametrize(("offset", "width"), [(2.46e6, 0.1), (1.7e9, 60.0), (1.7e9, 1.0)])
+@pytest.mark.parametrize("jac", [None, "3-point"])
+def test_a_peak_at_a_date_is_found_with_differences(offset, width, jac):
+    times = offset + width * np.linspace(0, 5, 60)
+
+    def peak(height, centre):
+        return height * np.exp(-(((times - centre) / width) ** 2))
+
+    data = peak(1, offset + 2 * width) + 0.02 * np.random.default_rng(0).normal(size=60)
+
+    def loss(p):
+        return np.sum((peak(*p) - data) ** 2)
+
+    start = [0.5, offset + 1.5 * width]
+    assert minimize(loss, start, jac=jac, lr="auto").fun <= loss([1, offset + 2 * width])
+    assert not minimize(loss, start, jac=jac, lr_scale=np.array([10, 1e-3 * width])).success
+
+
+def regression_in_batches(count, seed):
+    random = np.random.default_rng(seed)
+    design = random.normal(size=(100, 3))
+    goal = design @ [1, -2, 0.5] + random.normal(size=100)
+    batches = iter(random.integers(0, 100, (count, 10)))
+
+    def loss(x):
+        rows = next(batches)
+        residuals = design[rows] @ x - goal[rows]
+        return np.mean(residuals**2), design[rows].T @ residuals / 5
+
+    return loss
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_noisy_run_that_ends_worse_says_so(seed):
+    assert minimize(regression_in_batches(5000, seed), np.zeros(3), jac=True, lr=100).status == 3
+
+
+@pytest.mark.parametrize("spare", [1, 2, 12, 22, 100])
+def test_batches_may_run_out_during_the_verdict(spare):
+    assert minimize(regression_in_batches(1000 + spare, 0), np.zeros(3), jac=True, lr=0.02).success
+
+
+def test_differences_of_a_noisy_loss_are_no_success():
+    random = np.random.default_rng(0)
+    result = minimize(lambda x: squares_from_three(x) * (1 + 1e-3 * random.normal()), [0.0, 0.0])
+    assert not result.success
+    assert "finite differences" in result.message

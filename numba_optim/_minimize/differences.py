@@ -71,12 +71,15 @@ def _slope(
     if low >= high:
         return 0.0
     share = epsilon ** (1 / 2 if scheme == "2-point" else 1 / 3)
-    step, growth = share * (size or 1.0), 30.0
+    step, shortest, growth = share * (size or 1.0), 1e3 * epsilon * size, 30.0
     for _ in range(1 + RETRIES):
         moves = [change(to) for to in _points(centre, step, low, high, scheme)]
         largest = max(abs(rise) for _, rise in moves)
         if size == 0 and loss != 0 and not largest <= 1e3 * share * abs(loss):
             step *= 1e-4  # zero says nothing about the element's units, and they are small
+        elif 0 < shortest < step and loss != 0 and largest > max(1e-3, 100 * share) * abs(loss):
+            # The element may be far larger than its changes, as a date is.
+            step = max(1e-3 * step, shortest)
         elif size > 0 and step < share / 30 and largest <= 64 * epsilon * abs(loss):
             # The element is near zero for its units, so the change was lost in rounding.
             step, growth = min(step * growth, share), growth * growth

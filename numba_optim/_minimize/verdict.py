@@ -1,9 +1,8 @@
 """Whether a run has reached a minimum, and if not, why not and what to do about it."""
 
-import contextlib
 import math
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -19,6 +18,7 @@ NEAR_FLAT_ZERO = 2e-7  # the same where the curvature fades too, since that appr
 SAMPLES = 10  # of a noisy loss at one point
 JITTER = 1e-5  # a loss that varies by less than this share from call to call counts as noise-free
 RECENT = 20  # the steps that show what the loss is doing now
+T = TypeVar("T")
 
 
 class Verdict(NamedTuple):
@@ -64,20 +64,16 @@ class Judge:
                 if _is_falling_fast(costs) and not self.is_near_zero(point.cost):
                     return self._still_falling(None, rates)
                 self._resolution = max(16 * problem.epsilon, 10 * problem.gradient_error, 1e-12)
-                with self._away_from(point):
-                    headroom, is_minimum = self._probe(point, costs, tolerance)
-                    if headroom.contradicted and problem.objective.scheme == "2-point":
-                        headroom, is_minimum = self._probe_with_three_points(
-                            point, costs, tolerance
-                        )
+                headroom, is_minimum = self._away_from(
+                    point, lambda: self._probe_with_either_scheme(point, costs, tolerance)
+                )
         except Exception as error:
             if error is not problem.objective.failure:
                 raise
             return self.judge_history(costs)
         return AT_MINIMUM if is_minimum else self._explain(point, headroom, costs, rates)
 
-    @contextlib.contextmanager
-    def _away_from(self, point: Point) -> Iterator[None]:
+    def _away_from(self, point: Point, search: Callable[[], T]) -> T:
         """Other points may lie outside the function's domain, where it raises.
 
         The last call is at x again, since a function may leave its argument in a model. If that
@@ -85,13 +81,14 @@ class Judge:
         """
         self._problem.objective.forgives = True
         try:
-            yield
+            found = search()
         finally:
             self._problem.objective.forgives = False
         if self._problem.objective.scheme:
             self._problem.cost_at(point.x)
         else:
             self._problem.evaluate(point.x)
+        return found
 
     def _is_noisy(self, point: Point) -> bool:
         again = self._problem.evaluate(point.x)
@@ -131,10 +128,13 @@ class Judge:
         is_rounding = fall <= 1e-13 * progress and headroom.miss <= 1e-4
         return headroom, is_rounding or fall <= 1e-28 * progress
 
-    def _probe_with_three_points(
+    def _probe_with_either_scheme(
         self, point: Point, costs: Array, tolerance: float
     ) -> tuple[Headroom, bool]:
         """Very near a minimum, a one-sided difference is mostly its own error."""
+        headroom, is_minimum = self._probe(point, costs, tolerance)
+        if not (headroom.contradicted and self._problem.objective.scheme == "2-point"):
+            return headroom, is_minimum
         self._problem.objective.scheme = "3-point"
         try:
             return self._probe(self._problem.evaluate(point.x), costs, tolerance)
@@ -211,24 +211,38 @@ class Judge:
         return Verdict(UNFINISHED, f"the loss is still falling{where}{advice}")
 
     def _judge_noisy(self, point: Point, costs: Array) -> Verdict:
+        if self._problem.objective.scheme and not self.is_near_zero(point.cost):
+            return Verdict(
+                UNFINISHED,
+                "the loss is noisy, so its finite differences are too; pass jac, or fix its batch "
+                "or its seed",
+            )
         verdict = self.judge_history(costs)
         if verdict.status != SUCCESS:
             return verdict
-        # Noise can hide a slow descent. Further along the run's path, it could not.
+        return self._away_from(point, lambda: self._judge_path(point, costs[-(len(costs) // 4) :]))
+
+    def _judge_path(self, point: Point, tail: Array) -> Verdict:
+        """Noise can hide a rise or a slow descent. Samples along the run's path show them."""
         path = [widened(x) - start for x, start in zip(point.x, self._start, strict=True)]
-        tail = costs[-(len(costs) // 4) :]
-        with self._away_from(point):
-            for length in (1, 4, 16, 64, 512, 4096, 32768):  # until the loss clearly rises
-                x = self._problem.moved(point.x, [length * move for move in path])
-                samples = np.array([self._problem.cost_at(x) for _ in range(SAMPLES)])
-                spread = max(samples.var(ddof=1), tail.var() / 4) / SAMPLES + tail.var() / len(tail)
-                margin = max(4.5 * math.sqrt(spread), 0.01 * abs(tail.mean()))
-                if samples.mean() < tail.mean() - margin:
-                    message = "the loss is still falling, slowly, under its noise; raise lr"
-                    return Verdict(UNFINISHED, message)
-                if not samples.mean() <= tail.mean() + margin:
-                    break
-        return verdict
+
+        def sample(length: float) -> Array:
+            x = self._problem.moved(point.x, [length * move for move in path])
+            return np.array([self._problem.cost_at(x) for _ in range(SAMPLES)])
+
+        first = sample(-1)
+        if tail.mean() > first.mean() + max(2.5 * first.std(ddof=1), abs(first.mean())):
+            return _worse(None)
+        for length in (1, 4, 16, 64, 512, 4096, 32768):  # until the loss clearly rises
+            samples = sample(length)
+            spread = max(samples.var(ddof=1), tail.var() / 4) / SAMPLES + tail.var() / len(tail)
+            margin = max(4.5 * math.sqrt(spread), 0.01 * abs(tail.mean()))
+            if samples.mean() < tail.mean() - margin:
+                message = "the loss is still falling, slowly, under its noise; raise lr"
+                return Verdict(UNFINISHED, message)
+            if not samples.mean() <= tail.mean() + margin:
+                break
+        return LEVELLED_OFF
 
     def judge_history(self, costs: Array) -> Verdict:
         """With no calls: compare the mean loss of the last quarter with that of earlier steps."""
@@ -241,7 +255,9 @@ class Judge:
         # Differences of neighbours measure the noise without the trend.
         noise = float(np.diff(costs[-2 * quarter :]).std()) / math.sqrt(2)
         rise = float(last.mean() - costs[0])
-        if rise > max(4 * max(noise, float(last.std())), 0.01 * abs(costs[0])):
+        # The spread below the median, since a wild run's largest losses would hide its own rise.
+        low, middle = np.quantile(last, [0.16, 0.5])
+        if middle > costs[0] and rise > max(4 * (middle - low), 0.01 * abs(costs[0])):
             return _worse(None)
         fall, progress = float(before.mean() - last.mean()), -rise
         # Neighbouring losses are correlated, since x wanders slowly, so the margin is wide.

@@ -146,7 +146,7 @@ ROWS = {
 def draw(ratios, path):
     import matplotlib.pyplot as plt
 
-    figure, axes = plt.subplots(figsize=(8, 0.36 * len(ratios) + 1), layout="constrained")
+    figure, axes = plt.subplots(figsize=(11, 0.36 * len(ratios) + 1), layout="constrained")
     values = np.array(list(ratios.values()))
     bars = axes.barh(list(ratios), values - 1, left=1, color=np.where(values >= 1, "C0", "C3"))
     axes.bar_label(bars, [f"{value:.2f}×" for value in values], padding=3)
